@@ -1,0 +1,87 @@
+"""Race jax_spec against llama.cpp and transformers: greedy, one request at a time, 16-bit weights.
+
+    python -m benchmarks.race --model HuggingFaceTB/SmolLM2-1.7B-Instruct
+
+Each system runs alone in a fresh process, so its peak memory is its own, loading included. Those
+processes import this module, which therefore imports none of the systems.
+"""
+
+import multiprocessing
+import os
+import pkgutil
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Annotated, Any
+from unittest.mock import patch
+
+import rich
+import typer
+
+from benchmarks.checkpoint import Checkpoint
+from benchmarks.report import Report
+from benchmarks.timing import Result, Workload
+
+PROMPTS = Path(__file__).with_name("prompts.jsonl")
+
+
+def isolated(function: str, *args: Any) -> Any:
+    """Call this package's `module:function` in a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_call, function, *args).result()
+
+
+def _call(function: str, *args: Any) -> Any:
+    return pkgutil.resolve_name(f"benchmarks.{function}")(*args)
+
+
+def _llama_cpp(workload: Workload, dtype: str, for_decode: bool = False) -> Result:
+    gguf_file = isolated("gguf_export:export", workload.folder, dtype)
+    huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Read only as a process starts.
+    with patch.dict(os.environ, huge_pages if for_decode else {}):
+        return isolated("run_llama_cpp:run", workload, gguf_file, for_decode)
+
+
+SYSTEMS: dict[str, Callable[[Workload], Result]] = {
+    "plain": lambda workload: isolated("run_jax_spec:run", workload, None),
+    "lookup": lambda workload: isolated("run_jax_spec:run", workload, "lookup"),
+    "llama.cpp-f16": lambda workload: _llama_cpp(workload, "f16"),
+    "llama.cpp-bf16": lambda workload: _llama_cpp(workload, "bf16"),
+    "llama.cpp-bf16-decode": lambda workload: _llama_cpp(workload, "bf16", for_decode=True),
+    "transformers": lambda workload: isolated("run_transformers:run", workload),
+}
+
+
+def race(
+    model: Annotated[str, typer.Option(help="A hub name or a folder.")],
+    prompts: Annotated[
+        Path,
+        typer.Option(exists=True, dir_okay=False, help="JSONL with `turns` or `prompt` per line."),
+    ] = PROMPTS,
+    per_category: Annotated[int, typer.Option(min=1, help="Prompts from each category.")] = 1,
+    skip: Annotated[int, typer.Option(min=0, help="Prompts to pass over in each category.")] = 0,
+    max_tokens: Annotated[int, typer.Option(min=2, help="Tokens to generate, at most.")] = 96,
+    systems: Annotated[str, typer.Option(help="Names, with commas between.")] = ",".join(SYSTEMS),
+    json: Annotated[Path | None, typer.Option(help="Also write every timing here.")] = None,
+) -> None:
+    """Race jax_spec (plain, lookup) against llama.cpp and transformers."""
+    names = systems.split(",")
+    if not set(names) <= set(SYSTEMS):
+        raise typer.BadParameter(f"choose from {', '.join(SYSTEMS)}", param_hint="--systems")
+    checkpoint = Checkpoint.fetch(model)
+    workload = isolated(
+        "prompts:workload", checkpoint.folder, prompts, per_category, skip, max_tokens
+    )
+    limits = isolated("run_jax_spec:limits") if {"plain", "lookup"} & set(names) else None
+    results = {}
+    for name in names:
+        typer.echo(f"Running {name}", err=True)  # No spinner: it would take time from the race.
+        results[name] = SYSTEMS[name](workload)
+    report = Report(model, checkpoint, workload, results, limits)
+    rich.print(report)
+    if json:
+        json.write_text(report.to_json() + "\n")
+
+
+if __name__ == "__main__":
+    typer.run(race)
