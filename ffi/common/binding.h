@@ -1,0 +1,98 @@
+// Turns an XLA call into a kernel's parameters, by reading the kernel's signature.
+// Python has already checked the shapes against each other; kernels check index values.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <xla/ffi/api/ffi.h>
+
+#include <stdexcept>
+#include <tuple>
+#include <type_traits>
+
+#include "common/array.h"
+
+namespace jax_spec {
+
+namespace ffi = xla::ffi;
+
+class Call {
+ public:
+  Call(ffi::RemainingArgs operands, ffi::RemainingRets results)
+      : operands_(operands), results_(results) {}
+
+  // Braces evaluate left to right, so each parameter takes the next operand or result.
+  template <class... Parameters>
+  std::tuple<Parameters...> parameters() {
+    return {next(Parameters{})...};
+  }
+
+ private:
+  // A plain number is read from a scalar operand, which only a CPU handler can do.
+  template <class T>
+  T next(T) {
+    return T(next(In<std::conditional_t<std::is_enum_v<T>, int32_t, T>, 0>{})());
+  }
+
+  template <class T, int Rank>
+  Array<T, Rank> next(Array<T, Rank> array) {
+    const ffi::AnyBuffer buffer = std::is_const_v<T> ? operand() : result();
+    if (buffer.element_type() == ffi::U8) return array;  // stands for None
+    if (buffer.dimensions().size() != Rank) throw std::invalid_argument("a buffer has the wrong rank");
+    if (!holds<std::remove_const_t<T>>(buffer.element_type())) {
+      throw std::invalid_argument("a buffer has the wrong dtype");
+    }
+    if (buffer.element_count() > 0) array.data = static_cast<T*>(buffer.untyped_data());
+    for (int axis = 0; axis < Rank; ++axis) array.shape[axis] = buffer.dimensions()[axis];
+    array.dtype = float_dtype(buffer.element_type());
+    return array;
+  }
+
+  ffi::AnyBuffer operand() {
+    auto buffer = operands_.get<ffi::AnyBuffer>(next_operand_++);
+    if (!buffer.has_value()) throw std::invalid_argument("too few operands");
+    return *buffer;
+  }
+
+  ffi::AnyBuffer result() {
+    auto buffer = results_.get<ffi::AnyBuffer>(next_result_++);
+    if (!buffer.has_value()) throw std::invalid_argument("too few results");
+    return **buffer;
+  }
+
+  static Dtype float_dtype(ffi::DataType type) {
+    return type == ffi::F32    ? Dtype::kF32
+           : type == ffi::F16  ? Dtype::kF16
+           : type == ffi::BF16 ? Dtype::kBF16
+                               : Dtype::kOther;
+  }
+
+  template <class T>
+  static bool holds(ffi::DataType type) {
+    if constexpr (std::is_void_v<T>) {
+      return float_dtype(type) != Dtype::kOther;
+    } else {
+      return type == ffi::DataType(ffi::internal::NativeTypeToCApiDataType<T>());
+    }
+  }
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  size_t next_operand_ = 0, next_result_ = 0;
+};
+
+// An exception that reached XLA would lose its message.
+template <class Body>
+ffi::Error report_errors(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(error.what());
+  }
+}
+
+inline pybind11::capsule capsule(XLA_FFI_Handler* handler) {
+  return pybind11::capsule(reinterpret_cast<void*>(handler));
+}
+
+}  // namespace jax_spec

@@ -1,0 +1,3 @@
+#define ISA portable
+#define ISA_LANES 4
+#include "cpu/isa.inc"

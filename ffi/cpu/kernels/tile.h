@@ -1,0 +1,131 @@
+// The one inner product of the project: a few rows times a panel of 32 columns.
+//
+// A panel is [inputs / depth][32][depth], where depth is 2 for bf16 and 1 otherwise. Each output is
+// one chain of multiply-adds in input order, so its bits do not depend on the rows beside it.
+
+constexpr int kPanel = 32, kHalf = 16;
+constexpr int kTileRows = kAccumulators / (kLanes == 16 ? 2 : kHalf / kLanes);
+constexpr int kRun = 16;  // inputs that one row stores consecutively in a tile
+
+template <class W>
+constexpr int kDepth = std::is_same_v<W, BF16> ? 2 : 1;
+
+// How this instruction set multiplies by weights of type W: `kStep` inputs at a time.
+template <class W>
+struct Dot {
+  using Input = float;
+  static constexpr int kStep = 1;
+
+  INLINE static void store_inputs(Input* to, Vec x) { store(to, round_to<W>(x)); }
+  INLINE static Vec inputs(const Input* x) { return splat(*x); }
+  INLINE static Vec add(Vec sum, Vec x, Vec w) { return fma(x, w, sum); }
+  INLINE static Vec weights(const W* from, [[maybe_unused]] int input) {
+    if constexpr (std::is_same_v<W, BF16>) {
+      const BitVec pairs = read<BitVec>(from);
+      return Vec(input % 2 ? pairs & 0xffff0000 : pairs << 16);
+    } else {
+      return load(from);
+    }
+  }
+};
+
+#ifdef ISA_HAS_BF16_DOT
+template <>
+struct Dot<BF16> {
+  using Input = BF16;
+  static constexpr int kStep = 2;
+
+  INLINE static void store_inputs(Input* to, Vec x) { store(to, x); }
+  INLINE static Vec inputs(const Input* x) { return Vec(read<uint32_t>(x) + BitVec{}); }
+  INLINE static Vec add(Vec sum, Vec x, Vec w) {
+    return _mm512_dpbf16_ps(sum, __m512bh(w), __m512bh(x));
+  }
+  INLINE static Vec weights(const BF16* from, int) { return read<Vec>(from); }
+};
+#endif
+
+template <class W>
+using Input = typename Dot<W>::Input;
+
+// Writes row `row` of a tile of `rows` rows, laid out as [inputs / kRun][rows][kRun].
+template <class W>
+INLINE void pack_row(Input<W>* tile, int64_t rows, int64_t row, const float* x, int64_t inputs) {
+  for (int64_t k = 0; k < round_up(inputs, kRun); k += kLanes) {
+    Dot<W>::store_inputs(tile + (k / kRun * rows + row) * kRun + k % kRun, load(x + k, inputs - k));
+  }
+}
+
+// Where a tile's weights are. The halves of a panel may lie apart, as two blocks of keys do.
+template <class W>
+struct Weights {
+  const W* halves[2];
+  int64_t step;  // elements from one group of `depth` inputs to the next
+  // Memory to fetch meanwhile, a little per step: a burst would stall the loads behind it.
+  const char* upcoming = nullptr;
+  int64_t upcoming_step = 0;
+};
+
+template <class W, int kRows, int kHalves, bool kPrefetch>
+void multiply_halves(const Input<W>* x, const Weights<W>& weights, int first_half, int64_t runs,
+                     float* y, int64_t y_stride) {
+  constexpr int kPerHalf = kHalf / kLanes, kVectors = kHalves * kPerHalf;
+  Vec sums[kRows][kVectors];
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec{};
+  }
+  const W* from[2] = {weights.halves[first_half], weights.halves[1]};
+  const char* upcoming = weights.upcoming;
+  for (const Input<W>* end = x + runs * kRows * kRun; x < end; x += kRows * kRun) {
+    _Pragma("GCC unroll 2") for (int k = 0; k < kRun; k += kDepth<W>) {
+      if constexpr (kPrefetch) {
+        __builtin_prefetch(upcoming, 0, 2);
+        if (sizeof(W) * kDepth<W> == 4) __builtin_prefetch(upcoming + 64, 0, 2);
+        upcoming += weights.upcoming_step;
+      }
+      UNROLL for (int part = 0; part < kDepth<W>; part += Dot<W>::kStep) {
+        Vec w[kVectors];
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          w[v] = Dot<W>::weights(from[v / kPerHalf] + v % kPerHalf * kLanes * kDepth<W>, part);
+        }
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const Vec input = Dot<W>::inputs(x + r * kRun + k + part);
+          UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Dot<W>::add(sums[r][v], input, w[v]);
+        }
+        // Else the compiler keeps the words for the next part, and spills a sum to make room.
+        if (kAccumulators < 24 && Dot<W>::kStep < kDepth<W>) asm volatile("" : "+r"(from[0]));
+      }
+      from[0] += weights.step, from[1] += weights.step;
+    }
+  }
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) store(y + r * y_stride + v * kLanes, sums[r][v]);
+  }
+}
+
+// Whether the registers hold sums and weights for both halves at once.
+constexpr bool takes_one_sweep(int64_t rows) {
+  return kLanes == 16 || rows * kPanel / kLanes <= kAccumulators * 2 / 3;
+}
+
+// y[rows][kPanel] = x · weights.
+template <class W, bool kPrefetch>
+void multiply_tile(const Input<W>* x, int64_t rows, const Weights<W>& weights, int64_t runs, float* y,
+                   int64_t y_stride) {
+  with_constant<kTileRows>(rows, [&](auto constant) {
+    constexpr int kRows = constant;
+    if constexpr (takes_one_sweep(kRows)) {
+      multiply_halves<W, kRows, 2, kPrefetch>(x, weights, 0, runs, y, y_stride);
+    } else {
+      multiply_halves<W, kRows, 1, kPrefetch>(x, weights, 0, runs, y, y_stride);
+      multiply_halves<W, kRows, 1, false>(x, weights, 1, runs, y + kHalf, y_stride);
+    }
+  });
+}
+
+// Rows cut into tiles of nearly equal height, since a short last tile would run slowly.
+struct Tiling {
+  int64_t rows, count = ceil_div(rows, kTileRows);
+
+  int64_t first(int64_t tile) const { return rows * tile / count; }
+  int64_t height(int64_t tile) const { return first(tile + 1) - first(tile); }
+};

@@ -1,0 +1,46 @@
+"""How much memory the weights and the cache may take."""
+
+import math
+import os
+
+import jax
+import jax.numpy as jnp
+
+from jax_spec.kernels.cache import page_shapes
+from jax_spec.models import Config
+from jax_spec.models.tensors import parameter_count
+from jax_spec.ragged import BLOCK
+
+IDLE_CACHE_BYTES = 256 << 20  # of prefixes that are kept even when requests never needed so much
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def free_bytes() -> int:
+    """What the device has left; for a CPU, its whole memory."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def weight_bytes(config: Config) -> int:
+    return parameter_count(config) * jnp.dtype(config.dtype).itemsize
+
+
+def block_bytes(config: Config) -> int:
+    numbers = sum(map(math.prod, page_shapes(config.kv_heads, config.head_size, config.dtype)))
+    return config.layers * numbers * jnp.dtype(config.dtype).itemsize
+
+
+def cache_blocks(weights: int, per_block: int, usable: int, cache_bytes: int | None) -> int:
+    """By default, half of what the weights leave, and never more than the slots can use."""
+    free = free_bytes()
+    if weights + (cache_bytes or per_block) > free:
+        raise ValueError(
+            f"the weights need {_gib(weights)} and the cache {_gib(cache_bytes or per_block)}, and the device has {_gib(free)}"
+        )
+    if cache_bytes is not None and cache_bytes < per_block:
+        raise ValueError(f"cache_bytes is {cache_bytes}, and one block of {BLOCK} tokens needs {per_block}")
+    return max(1, min(usable, (cache_bytes or (free - weights) // 2) // per_block))

@@ -1,0 +1,47 @@
+"""A completion's text as its tokens arrive, cut at the first stop string."""
+
+from collections.abc import Callable, Sequence
+
+CONTEXT = 6  # tokens of the prompt to decode with, since a token's text depends on those before it
+
+
+class GrowingText:
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stop: Sequence[str] = (), min_tokens: int = 0) -> None:
+        self.text = ""
+        self.stopped = False
+        self._decode, self._stop, self._grace = decode, stop, min_tokens
+        self._window = list(prompt[-CONTEXT:])  # tokens already in the text, then those that wait
+        self._done = len(self._window)
+
+    @property
+    def settled(self) -> int:
+        """How much of the text no later stop string can take back."""
+        starts = range(max(0, len(self.text) - max(map(len, self._stop), default=0)), len(self.text))
+        return next((i for i in starts if any(stop.startswith(self.text[i:]) for stop in self._stop)), len(self.text))
+
+    def extend(self, tokens: Sequence[int]) -> int:
+        """Returns how many of the tokens belong to the completion: all, unless one ends a stop string."""
+        for count, token in enumerate(tokens, 1):
+            self._window.append(token)
+            self._grace -= 1
+            self._read(final=False)
+            if self.stopped:
+                return count
+        return len(tokens)
+
+    def finish(self) -> None:
+        """Add any character that was left incomplete."""
+        if not self.stopped:
+            self._read(final=True)
+
+    def _read(self, final: bool) -> None:
+        before = self._decode(self._window[: self._done]).rstrip("\ufffd")
+        fresh = self._decode(self._window)[len(before) :]
+        whole = fresh if final else fresh.rstrip("\ufffd")  # the rest of a character may follow
+        text = self.text + whole
+        ends = (text.find(stop, max(0, len(self.text) - len(stop) + 1)) for stop in self._stop)
+        if self._grace < 0 and (cuts := [end for end in ends if end >= 0]):
+            self.text, self.stopped = text[: min(cuts)], True
+        elif whole == fresh and fresh:
+            self.text, self._window = text, self._window[self._done :]
+            self._done = len(self._window)

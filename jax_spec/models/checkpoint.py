@@ -1,0 +1,103 @@
+"""Finding a model's files, on the hub or in a folder, and reading tensors from them."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+from huggingface_hub import errors
+from safetensors import SafetensorError, safe_open
+
+from jax_spec.models.config import Config
+
+SETTINGS = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+INDEX = "model.safetensors.index.json"
+_DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32, "F64": np.float64, "I64": np.int64, "I32": np.int32, "BOOL": np.bool_}
+
+
+def locate(model: str | os.PathLike[str], patterns: list[str]) -> Path:
+    """The folder of that name, or else the hub's model, with the matching files downloaded."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(huggingface_hub.snapshot_download(os.fspath(model), allow_patterns=patterns))
+    except (errors.HFValidationError, errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ValueError(f"{os.fspath(model)!r} is not a folder, nor a model that the hub gives us: {reason}") from error
+
+
+def read_json(path: Path, required: bool = False) -> dict[str, Any]:
+    """A missing file reads as empty, unless it is required."""
+    if not path.is_file():
+        if required:
+            raise ValueError(f"{path.parent} has no {path.name}")
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} is damaged: it must hold a JSON object")
+    return content
+
+
+class Safetensors(Mapping[str, Any]):
+    """Tensors by name, each read when it is asked for, so that loading holds few at a time."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self.headers: dict[str, jax.ShapeDtypeStruct] = {}
+        self._files: dict[str, Path] = {}
+        for path in files:
+            try:
+                with safe_open(path, "numpy") as file:
+                    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            except (SafetensorError, OSError) as error:
+                raise ValueError(f"{path} is missing or damaged: {error}") from None
+            for name, tensor in slices.items():
+                if tensor.get_dtype() not in _DTYPES:
+                    raise ValueError(f"{name} is {tensor.get_dtype()}: quantised checkpoints are not supported")
+                self.headers[name] = jax.ShapeDtypeStruct(tuple(tensor.get_shape()), _DTYPES[tensor.get_dtype()])
+                self._files[name] = path
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Safetensors":
+        if (folder / WEIGHTS[0]).exists():
+            return cls([folder / WEIGHTS[0]])
+        if not isinstance(shards := read_json(folder / INDEX).get("weight_map"), dict):
+            raise ValueError(f"{folder} has no {WEIGHTS[0]}, nor a {INDEX} that lists shards")
+        names = sorted(set(map(str, shards.values())))
+        if outside := [name for name in names if Path(name).name != name]:
+            raise ValueError(f"{folder / INDEX} names a file outside its folder: {outside[0]!r}")
+        return cls([folder / name for name in names])
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        # Opened anew each time: pages of an open mapping would count as our memory.
+        with safe_open(self._files[name], "numpy") as file:
+            return file.get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.headers)
+
+    def __len__(self) -> int:
+        return len(self.headers)
+
+
+def read_config(model: str | os.PathLike[str]) -> tuple[Path, Config]:
+    """Fetches no weights, so that an unsupported model is refused before a long download."""
+    folder = locate(model, SETTINGS)
+    return folder, Config.read(read_json(folder / "config.json", required=True))
+
+
+def read_params(model: str | os.PathLike[str], config: Config) -> Safetensors:
+    params = Safetensors.in_folder(locate(model, WEIGHTS))
+    # Some checkpoints also store what follows from the config.
+    for name in list(params):
+        if name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and config.tied_embedding):
+            del params.headers[name]
+    return params

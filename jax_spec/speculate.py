@@ -1,0 +1,177 @@
+"""One speculative step: forward, verify, commit, draft. The next tree lives in the state."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float32, Int32
+
+from jax_spec import decode, ragged, verify
+from jax_spec.drafters import Context, Drafter, Sizes, Verdict
+from jax_spec.drafters.calibration import Calibration
+from jax_spec.models import Model
+from jax_spec.pytree import only, pick, put, pytree, static, take
+from jax_spec.ragged import BLOCK, Batch, Layout
+from jax_spec.tree import Source, TreeBuffers
+
+Slots = Int32[Array, " n"]
+
+
+@pytree
+class State:
+    sizes: Sizes = static()
+    rule: verify.Rule = static()
+    decode: decode.State
+    cache: Any  # the model's
+    tables: Int32[Array, "slots table"]  # each slot's cache blocks, padded with -1
+    seen: Int32[Array, " slots"]  # tokens in the cache
+    trees: TreeBuffers
+    draft: Any  # the drafter's
+    calibration: Calibration
+    failed: Bool[Array, ""]  # a pass could not be completed, and its step changed nothing
+
+
+@pytree
+class Costs:
+    """What rows cost, in any one unit of time."""
+
+    step: Float32[Array, " passes"]  # by the number of rows in it, from 0
+    draft_pass: Float32[Array, ""]
+
+    @classmethod
+    def flat(cls) -> "Costs":
+        """Rows are free, so trees are as large as they may be."""
+        return cls(jnp.ones(1), jnp.zeros(()))
+
+
+@pytree
+class Info:
+    emitted: decode.Emitted
+    drafted: Int32[Array, "sources depth"]  # row 0 counts all drafts, then one row per `Source`
+    accepted: Int32[Array, "sources depth"]
+    expert_counts: Int32[Array, "layers experts"] | None
+
+
+def step(
+    model: Model, drafter: Drafter, state: State, slots: Slots | None = None, *, rows: int | None = None, costs: Costs | None = None
+) -> tuple[State, Info]:
+    """Advance the given slots, or all: each reads on in its prompt, or emits at least one token.
+
+    The pass has room for `rows` rows, by default a full tree for each slot. `costs` cuts the
+    trees down to the nodes that repay their rows.
+    """
+    slots = jnp.arange(len(state.seen), dtype=jnp.int32) if slots is None else jnp.asarray(slots)
+    rows, costs = rows or len(slots) * max(state.sizes.tree_size, 4), costs or Costs.flat()
+
+    batch, trees = schedule(model, state, slots, rows, costs)
+    sequences = batch.sequences
+    cache, output = model.forward(state.cache, batch, drafter.taps)
+
+    scored = only((sequences.n_nodes > 0) & jnp.logical_not(output.failed), slots)
+    verified, most = trees.tree.first(sequences.n_nodes), min(state.sizes.tree_size, drafter.max_depth + 1)
+    workspace = drafter.workspace(state.draft)
+    text, emitted = verify.accept(state.rule, state.decode, output.logits, scored, sequences.logit_starts, verified, workspace, most)
+
+    cache = model.commit(cache, batch, emitted.path)
+    moved = only(jnp.logical_not(output.failed), sequences.slots)
+    seen = put(state.seen, moved, sequences.roots + emitted.count)
+    calibration = state.calibration.learn(trees.tree, emitted, text, slots)
+    state = replace(state, decode=text, cache=cache, seen=seen, calibration=calibration, failed=state.failed | output.failed)
+
+    context = _context(model, state, moved, rows, costs)
+    draft = drafter.commit(state.draft, Verdict(text, batch, output, trees.tree, emitted), context)
+    draft, tree = drafter.propose(drafter.reset(draft, only(context.slots < 0, moved)), context)
+    state = replace(state, draft=draft, trees=state.trees.unpack(moved, tree, state.sizes.vocab_size))
+    return state, Info(emitted, *_tally(replace(trees, tree=verified), emitted), output.expert_counts)
+
+
+def init(
+    model: Model,
+    drafter: Drafter,
+    text: decode.State,
+    *,
+    tree_size: int = 16,
+    rule: verify.Rule = verify.walk,
+    blocks: int | None = None,
+) -> State:
+    """Wrap a decode state, which may already hold requests.
+
+    By default each slot owns enough cache for `max_len` tokens. With `blocks`, the slots share
+    that many, and the caller hands them out through `state.tables`.
+    """
+    slots, tree_size = len(text.lengths), tree_size if drafter.max_depth else 1
+    layout = Layout(slots, text.limits.max_len + max(tree_size, drafter.lookahead), 0)
+    owned = jnp.arange(slots * layout.table_width, dtype=jnp.int32).reshape(slots, -1)
+    sizes = Sizes(replace(layout, blocks=blocks or owned.size), text.limits.vocab_size, tree_size, rule.sampled_drafts)
+    return State(
+        sizes=sizes,
+        rule=rule,
+        decode=text,
+        cache=model.init_cache(sizes.layout),
+        tables=jnp.full_like(owned, -1) if blocks else owned,
+        seen=jnp.zeros(slots, jnp.int32),
+        trees=TreeBuffers.init(slots, tree_size),
+        draft=drafter.init(sizes),
+        calibration=Calibration.init(),
+        failed=jnp.bool_(False),
+    )
+
+
+def admit(drafter: Drafter, state: State, slots: Slots, requests: decode.Requests) -> State:
+    """Put new requests into slots, whose earlier tenants need not have finished."""
+    slots = jnp.asarray(slots)
+    return rewind(drafter, replace(state, decode=decode.setup(state.decode, slots, requests)), slots, 0)
+
+
+def rewind(drafter: Drafter, state: State, slots: Slots, seen: Int32[Array, " n"] | int) -> State:
+    """Declare that the cache holds just `seen` tokens of these slots, and drop their drafts."""
+    trees = put(state.trees, slots, TreeBuffers.init(1, state.sizes.tree_size))
+    return replace(state, seen=put(state.seen, slots, seen), trees=trees, draft=drafter.reset(state.draft, slots))
+
+
+def _room(state: State, slots: Slots) -> Int32[Array, " n"]:
+    """The cache rows that each slot has blocks for."""
+    return jnp.minimum(BLOCK * (take(state.tables, slots) >= 0).sum(1, dtype=jnp.int32), state.sizes.layout.length)
+
+
+def schedule(model: Model, state: State, slots: Slots, rows: int, costs: Costs) -> tuple[Batch, TreeBuffers]:
+    """Lay out one pass: a row for each running request, then prompt chunks, then the best drafts."""
+    text, seen = state.decode, take(state.seen, slots)
+    unread = jnp.where(text.running(slots) >= 0, take(text.lengths, slots) - seen, 0)
+    room = jnp.minimum(_room(state, slots) - seen, model.max_chunk or rows)
+    granted = ragged.split_fuse(jnp.minimum(unread, room), rows)
+    at_root = (granted > 0) & (granted == unread)
+
+    trees = state.trees.pack(slots, at_root & (unread == 1))
+    usable = (trees.tree.parents >= 0) & (jnp.arange(state.sizes.tree_size) < room[:, None])
+    usable &= trees.offsets < take(text.remaining, slots)[:, None]
+    probs = jnp.where(usable, trees.tree.probs, 0)[:, 1:]
+    n_nodes = at_root + ragged.worthwhile_drafts(probs, granted.sum(), costs.step, rows)
+
+    sequences = ragged.Sequences(
+        only(granted > 0, slots), take(state.tables, slots), seen, granted - at_root, n_nodes, jnp.zeros_like(slots), n_nodes
+    )
+    tokens = lax.dynamic_update_slice(trees.tree.tokens, text.recent(slots, 1), (0, 0))
+    logit_rows = min(rows, len(slots) * state.sizes.tree_size)
+    return ragged.pack(sequences, text.ids, tokens, trees.masks, rows=rows, logit_rows=logit_rows), trees
+
+
+def _context(model: Model, state: State, slots: Slots, rows: int, costs: Costs) -> Context:
+    slots = state.decode.running(slots)
+    lengths, seen = take((state.decode.lengths, state.seen), slots)
+    ready = (slots >= 0) & (seen + 1 == lengths) & (lengths <= _room(state, slots))
+    # Prices in tokens: what the same time would yield in plain decoding of these requests.
+    count = jnp.maximum(ready.sum(), 1)
+    plain, wider = take(costs.step, jnp.stack([count, count + 4]))
+    floor, pass_cost = (wider - plain) / 4 * count / plain, costs.draft_pass * count / plain
+    tables = take(state.tables, slots)
+    return Context(state.sizes, rows, model, state.decode, slots, ready, tables, state.calibration, floor, pass_cost)
+
+
+def _tally(trees: TreeBuffers, emitted: decode.Emitted) -> tuple[Array, Array]:
+    flags, depths = jnp.array([0, *Source]), jnp.arange(emitted.path.shape[1])
+    kinds = (trees.tree.sources[..., None] & flags == flags)[..., None] & (trees.offsets[..., None, None] == depths)
+    drafted = kinds & (trees.tree.parents >= 0)[..., None, None]
+    accepted = pick(drafted, emitted.path)  # padding reads the root, which is no draft
+    return drafted.sum((0, 1), dtype=jnp.int32), accepted.sum((0, 1), dtype=jnp.int32)
