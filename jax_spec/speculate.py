@@ -37,7 +37,7 @@ class Costs:
     """What rows cost, in any one unit of time."""
 
     step: Float32[Array, " passes"]  # by the number of rows in it, from 0
-    draft_pass: Float32[Array, ""]
+    draft_share: Float32[Array, ""]  # a pass of the drafter's network, relative to the target's
 
     @classmethod
     def flat(cls) -> "Costs":
@@ -54,7 +54,13 @@ class Info:
 
 
 def step(
-    model: Model, drafter: Drafter, state: State, slots: Slots | None = None, *, rows: int | None = None, costs: Costs | None = None
+    model: Model,
+    drafter: Drafter,
+    state: State,
+    slots: Slots | None = None,
+    *,
+    rows: int | None = None,
+    costs: Costs | None = None,
 ) -> tuple[State, Info]:
     """Advance the given slots, or all: each reads on in its prompt, or emits at least one token.
 
@@ -69,21 +75,66 @@ def step(
     cache, output = model.forward(state.cache, batch, drafter.taps)
 
     scored = only((sequences.n_nodes > 0) & jnp.logical_not(output.failed), slots)
-    verified, most = trees.tree.first(sequences.n_nodes), min(state.sizes.tree_size, drafter.max_depth + 1)
+    verified, most = (
+        trees.tree.first(sequences.n_nodes),
+        min(state.sizes.tree_size, drafter.max_depth + 1),
+    )
     workspace = drafter.workspace(state.draft)
-    text, emitted = verify.accept(state.rule, state.decode, output.logits, scored, sequences.logit_starts, verified, workspace, most)
+    text, emitted = verify.accept(
+        state.rule,
+        state.decode,
+        output.logits,
+        scored,
+        sequences.logit_starts,
+        verified,
+        workspace,
+        most,
+    )
 
     cache = model.commit(cache, batch, emitted.path)
     moved = only(jnp.logical_not(output.failed), sequences.slots)
     seen = put(state.seen, moved, sequences.roots + emitted.count)
     calibration = state.calibration.learn(trees.tree, emitted, text, slots)
-    state = replace(state, decode=text, cache=cache, seen=seen, calibration=calibration, failed=state.failed | output.failed)
+    state = replace(
+        state,
+        decode=text,
+        cache=cache,
+        seen=seen,
+        calibration=calibration,
+        failed=state.failed | output.failed,
+    )
 
     context = _context(model, state, moved, rows, costs)
     draft = drafter.commit(state.draft, Verdict(text, batch, output, trees.tree, emitted), context)
     draft, tree = drafter.propose(drafter.reset(draft, only(context.slots < 0, moved)), context)
-    state = replace(state, draft=draft, trees=state.trees.unpack(moved, tree, state.sizes.vocab_size))
-    return state, Info(emitted, *_tally(replace(trees, tree=verified), emitted), output.expert_counts)
+    state = replace(
+        state, draft=draft, trees=state.trees.unpack(moved, tree, state.sizes.vocab_size)
+    )
+    return state, Info(
+        emitted, *_tally(replace(trees, tree=verified), emitted), output.expert_counts
+    )
+
+
+def run(
+    model: Model,
+    drafter: Drafter,
+    state: State,
+    *,
+    rows: int | None = None,
+    costs: Costs | None = None,
+) -> tuple[State, Int32[Array, ""]]:
+    """Step in a `while_loop` until no request can go on. Also returns the number of steps."""
+
+    def unfinished(carry: tuple[State, Array]) -> Array:
+        state, slots = carry[0], jnp.arange(len(carry[0].seen))
+        return (
+            (state.decode.running(slots) >= 0) & (state.seen < _room(state, slots))
+        ).any() & ~state.failed
+
+    def once(carry: tuple[State, Array]) -> tuple[State, Array]:
+        return step(model, drafter, carry[0], rows=rows, costs=costs)[0], carry[1] + 1
+
+    return lax.while_loop(unfinished, once, (state, jnp.int32(0)))
 
 
 def init(
@@ -103,7 +154,12 @@ def init(
     slots, tree_size = len(text.lengths), tree_size if drafter.max_depth else 1
     layout = Layout(slots, text.limits.max_len + max(tree_size, drafter.lookahead), 0)
     owned = jnp.arange(slots * layout.table_width, dtype=jnp.int32).reshape(slots, -1)
-    sizes = Sizes(replace(layout, blocks=blocks or owned.size), text.limits.vocab_size, tree_size, rule.sampled_drafts)
+    sizes = Sizes(
+        replace(layout, blocks=blocks or owned.size),
+        text.limits.vocab_size,
+        tree_size,
+        rule.sampled_drafts,
+    )
     return State(
         sizes=sizes,
         rule=rule,
@@ -121,21 +177,32 @@ def init(
 def admit(drafter: Drafter, state: State, slots: Slots, requests: decode.Requests) -> State:
     """Put new requests into slots, whose earlier tenants need not have finished."""
     slots = jnp.asarray(slots)
-    return rewind(drafter, replace(state, decode=decode.setup(state.decode, slots, requests)), slots, 0)
+    return rewind(
+        drafter, replace(state, decode=decode.setup(state.decode, slots, requests)), slots, 0
+    )
 
 
 def rewind(drafter: Drafter, state: State, slots: Slots, seen: Int32[Array, " n"] | int) -> State:
     """Declare that the cache holds just `seen` tokens of these slots, and drop their drafts."""
     trees = put(state.trees, slots, TreeBuffers.init(1, state.sizes.tree_size))
-    return replace(state, seen=put(state.seen, slots, seen), trees=trees, draft=drafter.reset(state.draft, slots))
+    return replace(
+        state,
+        seen=put(state.seen, slots, seen),
+        trees=trees,
+        draft=drafter.reset(state.draft, slots),
+    )
 
 
 def _room(state: State, slots: Slots) -> Int32[Array, " n"]:
     """The cache rows that each slot has blocks for."""
-    return jnp.minimum(BLOCK * (take(state.tables, slots) >= 0).sum(1, dtype=jnp.int32), state.sizes.layout.length)
+    return jnp.minimum(
+        BLOCK * (take(state.tables, slots) >= 0).sum(1, dtype=jnp.int32), state.sizes.layout.length
+    )
 
 
-def schedule(model: Model, state: State, slots: Slots, rows: int, costs: Costs) -> tuple[Batch, TreeBuffers]:
+def schedule(
+    model: Model, state: State, slots: Slots, rows: int, costs: Costs
+) -> tuple[Batch, TreeBuffers]:
     """Lay out one pass: a row for each running request, then prompt chunks, then the best drafts."""
     text, seen = state.decode, take(state.seen, slots)
     unread = jnp.where(text.running(slots) >= 0, take(text.lengths, slots) - seen, 0)
@@ -150,11 +217,19 @@ def schedule(model: Model, state: State, slots: Slots, rows: int, costs: Costs) 
     n_nodes = at_root + ragged.worthwhile_drafts(probs, granted.sum(), costs.step, rows)
 
     sequences = ragged.Sequences(
-        only(granted > 0, slots), take(state.tables, slots), seen, granted - at_root, n_nodes, jnp.zeros_like(slots), n_nodes
+        only(granted > 0, slots),
+        take(state.tables, slots),
+        seen,
+        granted - at_root,
+        n_nodes,
+        jnp.zeros_like(slots),
+        n_nodes,
     )
     tokens = lax.dynamic_update_slice(trees.tree.tokens, text.recent(slots, 1), (0, 0))
     logit_rows = min(rows, len(slots) * state.sizes.tree_size)
-    return ragged.pack(sequences, text.ids, tokens, trees.masks, rows=rows, logit_rows=logit_rows), trees
+    return ragged.pack(
+        sequences, text.ids, tokens, trees.masks, rows=rows, logit_rows=logit_rows
+    ), trees
 
 
 def _context(model: Model, state: State, slots: Slots, rows: int, costs: Costs) -> Context:
@@ -164,14 +239,22 @@ def _context(model: Model, state: State, slots: Slots, rows: int, costs: Costs) 
     # Prices in tokens: what the same time would yield in plain decoding of these requests.
     count = jnp.maximum(ready.sum(), 1)
     plain, wider = take(costs.step, jnp.stack([count, count + 4]))
-    floor, pass_cost = (wider - plain) / 4 * count / plain, costs.draft_pass * count / plain
+    floor, per_row = (
+        (wider - plain) / 4 * count / plain,
+        costs.step[-1] / len(costs.step) * count / plain,
+    )
+    prices = floor, costs.draft_share * count, costs.draft_share * per_row
     tables = take(state.tables, slots)
-    return Context(state.sizes, rows, model, state.decode, slots, ready, tables, state.calibration, floor, pass_cost)
+    return Context(
+        state.sizes, rows, model, state.decode, slots, ready, tables, state.calibration, *prices
+    )
 
 
 def _tally(trees: TreeBuffers, emitted: decode.Emitted) -> tuple[Array, Array]:
     flags, depths = jnp.array([0, *Source]), jnp.arange(emitted.path.shape[1])
-    kinds = (trees.tree.sources[..., None] & flags == flags)[..., None] & (trees.offsets[..., None, None] == depths)
+    kinds = (trees.tree.sources[..., None] & flags == flags)[..., None] & (
+        trees.offsets[..., None, None] == depths
+    )
     drafted = kinds & (trees.tree.parents >= 0)[..., None, None]
     accepted = pick(drafted, emitted.path)  # padding reads the root, which is no draft
     return drafted.sum((0, 1), dtype=jnp.int32), accepted.sum((0, 1), dtype=jnp.int32)

@@ -61,11 +61,15 @@ def _reject(p: Probs, children: Children, settings: decode.Settings) -> Probs:
         q, token = children.proposal(i), children.tokens[i]
         excess = jnp.maximum(left - q, 0)
         # With no excess the two are equal up to rounding, and the child is certain.
-        chance = jnp.where(excess.sum() > 0, jnp.minimum(1, left[token] / q[token]), left[token] > 0)
+        chance = jnp.where(
+            excess.sum() > 0, jnp.minimum(1, left[token] / q[token]), left[token] > 0
+        )
         left = jnp.where(excess.sum() > 0, excess / excess.sum(), left)
         return outcome.at[token].add(reached * chance), left, reached * (1 - chance)
 
-    outcome, left, reached = lax.fori_loop(0, children.count, attempt, (jnp.zeros_like(p), p, jnp.float32(1)))
+    outcome, left, reached = lax.fori_loop(
+        0, children.count, attempt, (jnp.zeros_like(p), p, jnp.float32(1))
+    )
     return outcome + reached * left
 
 
@@ -102,23 +106,37 @@ def accept(
     def reweigh(target: decode.Distribution, live: Array, nodes: Array) -> decode.Distribution:
         is_child = (tree.parents == nodes[:, None]) & (live >= 0)[:, None]
         ordered = pick(tree, jnp.argsort(~is_child, axis=1, stable=True))
-        children = Children(is_child.sum(1, dtype=jnp.int32), ordered.tokens, ordered.drawn_from, table)
+        children = Children(
+            is_child.sum(1, dtype=jnp.int32), ordered.tokens, ordered.drawn_from, table
+        )
         each = jax.vmap(redistribute, (0, Children(0, 0, 0, None), 0))  # type: ignore[arg-type]
         probs = each(jax.nn.softmax(target.scores), children, take(state.settings, live))
         bypass = target.greedy | ~jnp.isfinite(target.scores.max(1))
-        return decode.Distribution(jnp.where(bypass[:, None], target.scores, jnp.log(probs)), target.greedy)
+        return decode.Distribution(
+            jnp.where(bypass[:, None], target.scores, jnp.log(probs)), target.greedy
+        )
 
     return decode.walk(state, logits, slots, root_rows, tree, most=most, reweigh=reweigh)
 
 
-def bias(rule: Rule, p: Sequence[float], q: Sequence[float], *, drawn: int = 2, guesses: Sequence[int] = ()) -> float:
+def bias(
+    rule: Rule,
+    p: Sequence[float],
+    q: Sequence[float],
+    *,
+    drawn: int = 2,
+    guesses: Sequence[int] = (),
+) -> float:
     """How far a rule's output strays from `p`, in total variation. An exact rule gives about 0.
 
     Enumerates every way to draw `drawn` children from `q` without replacement, after the fixed
     `guesses`, so keep the vocabulary small.
     """
     draws = list(itertools.permutations(np.flatnonzero(q).tolist(), drawn))
-    chances = [math.prod(q[x] / (1 - sum(q[y] for y in draw[:i])) for i, x in enumerate(draw)) for draw in draws]
+    chances = [
+        math.prod(q[x] / (1 - sum(q[y] for y in draw[:i])) for i, x in enumerate(draw))
+        for draw in draws
+    ]
     limits = decode.Limits(vocab_size=len(p), max_len=1)
     settings = take(decode.prepare(limits, [[]], decode.SamplingParams()).settings, jnp.int32(0))
     rows = jnp.array([-1] * len(guesses) + [0] * drawn + [-1])
@@ -129,4 +147,6 @@ def bias(rule: Rule, p: Sequence[float], q: Sequence[float], *, drawn: int = 2, 
         return rule.reweigh(target, children, settings) if rule.reweigh else target
 
     outcomes = jax.vmap(outcome)(jnp.array([[*guesses, *draw, -1] for draw in draws]))
-    return float(np.abs(np.array(chances) @ np.asarray(outcomes, np.float64) - np.array(p)).sum() / 2)
+    return float(
+        np.abs(np.array(chances) @ np.asarray(outcomes, np.float64) - np.array(p)).sum() / 2
+    )

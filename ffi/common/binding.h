@@ -43,7 +43,7 @@ class Call {
     }
     if (buffer.element_count() > 0) array.data = static_cast<T*>(buffer.untyped_data());
     for (int axis = 0; axis < Rank; ++axis) array.shape[axis] = buffer.dimensions()[axis];
-    array.dtype = float_dtype(buffer.element_type());
+    array.dtype = tag(buffer.element_type());
     return array;
   }
 
@@ -59,17 +59,18 @@ class Call {
     return **buffer;
   }
 
-  static Dtype float_dtype(ffi::DataType type) {
+  static Dtype tag(ffi::DataType type) {
     return type == ffi::F32    ? Dtype::kF32
            : type == ffi::F16  ? Dtype::kF16
            : type == ffi::BF16 ? Dtype::kBF16
+           : type == ffi::S8   ? Dtype::kI8
                                : Dtype::kOther;
   }
 
   template <class T>
   static bool holds(ffi::DataType type) {
     if constexpr (std::is_void_v<T>) {
-      return float_dtype(type) != Dtype::kOther;
+      return tag(type) != Dtype::kOther;
     } else {
       return type == ffi::DataType(ffi::internal::NativeTypeToCApiDataType<T>());
     }

@@ -11,10 +11,10 @@ using Floats = In<float, 1>;
 enum class Gate : int32_t { kNone, kSilu, kGelu };
 
 struct Kernels {
-  void (*linear)(In<float, 2> x, In<void, 4> panels, Floats bias, In<float, 2> residual,
+  void (*linear)(In<float, 2> x, In<void, 4> panels, Floats units, Floats bias, In<float, 2> residual,
                  int32_t live_rows, int32_t features, Gate gate, float scale, float cap,
                  Out<float, 2> y);
-  void (*embed)(In<void, 4> panels, Ints tokens, int32_t live_rows, int32_t features, float scale,
+  void (*embed)(In<void, 4> panels, Floats units, Ints tokens, int32_t live_rows, int32_t features, float scale,
                 Out<float, 2> y);
   void (*rms_norm)(In<float, 2> x, Floats scale, Ints rows, In<float, 2> residual, int32_t live_rows, float eps,
                    Out<float, 2> y);

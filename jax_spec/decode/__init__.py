@@ -7,4 +7,23 @@ from jax_spec.decode.state import Processor, State, Status, init, setup
 from jax_spec.decode.token import Distribution, advance, choose, process
 from jax_spec.decode.walk import Emitted, step, walk
 
-__all__ = ["Distribution", "Emitted", "Limits", "Processor", "Requests", "SamplingParams", "Settings", "State", "Status", "advance", "beams", "choose", "init", "prepare", "process", "setup", "step", "walk"]
+__all__ = [
+    "Distribution",
+    "Emitted",
+    "Limits",
+    "Processor",
+    "Requests",
+    "SamplingParams",
+    "Settings",
+    "State",
+    "Status",
+    "advance",
+    "beams",
+    "choose",
+    "init",
+    "prepare",
+    "process",
+    "setup",
+    "step",
+    "walk",
+]

@@ -62,20 +62,30 @@ def start(state: State, beams: Beams, groups: Groups, requests: Requests) -> tup
     groups = jnp.asarray(groups)
     n, width = groups.shape
     if width > state.limits.num_beams:
-        raise ValueError(f"num_beams needs room for {width}, and the limit is {state.limits.num_beams}")
-    state = setup(state, groups.ravel(), jax.tree.map(lambda leaf: jnp.repeat(leaf, width, 0), requests))
+        raise ValueError(
+            f"num_beams needs room for {width}, and the limit is {state.limits.num_beams}"
+        )
+    state = setup(
+        state, groups.ravel(), jax.tree.map(lambda leaf: jnp.repeat(leaf, width, 0), requests)
+    )
     state = write(state, groups[:, 1:], status=jnp.int32(Status.IDLE))
     totals = put(beams.totals, groups, jnp.full((n, width), -jnp.inf).at[:, 0].set(0))
-    return state, Beams(totals, replace(beams.pool, scores=put(beams.pool.scores, groups, -jnp.inf)))
+    return state, Beams(
+        totals, replace(beams.pool, scores=put(beams.pool.scores, groups, -jnp.inf))
+    )
 
 
-def _normalized(state: State, groups: Groups, totals: Array, generated: Int32[Array, " n"]) -> Array:
+def _normalized(
+    state: State, groups: Groups, totals: Array, generated: Int32[Array, " n"]
+) -> Array:
     penalty = take(state.settings.length_penalty, groups[:, 0])
     return totals / (jnp.maximum(generated, 1) ** penalty)[:, None]
 
 
 def _as_hypotheses(state: State, slots: Groups, scores: Float32[Array, "n width"]) -> Hypotheses:
-    ids, log_probs, lengths, status = take((state.ids, state.log_probs, state.lengths, state.status), slots)
+    ids, log_probs, lengths, status = take(
+        (state.ids, state.log_probs, state.lengths, state.status), slots
+    )
     return Hypotheses(ids, log_probs, lengths, scores, status)
 
 
@@ -97,7 +107,9 @@ class _Offers:
     status: Int32[Array, "n m"]
 
 
-def _offer(state: State, beams: Beams, logits: Logits, live: Groups, rows: Array) -> tuple[_Offers, Array]:
+def _offer(
+    state: State, beams: Beams, logits: Logits, live: Groups, rows: Array
+) -> tuple[_Offers, Array]:
     """Every live beam's best continuations, and whether a search has met NaN."""
     (n, width), limits, slots = live.shape, state.limits, live.ravel()
     rows, index = only(slots >= 0, rows.ravel()), jnp.arange(n * width, dtype=jnp.int32)
@@ -107,7 +119,9 @@ def _offer(state: State, beams: Beams, logits: Logits, live: Groups, rows: Array
     # Enough that `width` go on even if every way of stopping is among the best.
     k = width + limits.stop_token_ids + limits.stop_words
     values, tokens = top_k(scores, only(slots >= 0, index), k=k, vocab_size=limits.vocab_size)
-    reported = jnp.where(take(state.settings.processed_logprobs, slots)[:, None], values, pick(raw, tokens))
+    reported = jnp.where(
+        take(state.settings.processed_logprobs, slots)[:, None], values, pick(raw, tokens)
+    )
     fields = (
         jnp.broadcast_to(index[:, None] % width, tokens.shape),
         tokens,
@@ -119,9 +133,13 @@ def _offer(state: State, beams: Beams, logits: Logits, live: Groups, rows: Array
     return _Offers(*(field.reshape(n, -1) for field in fields)), broken.reshape(n, width).any(1)
 
 
-def _can_improve(state: State, groups: Groups, totals: Array, pool: Hypotheses, generated: Array) -> Array:
+def _can_improve(
+    state: State, groups: Groups, totals: Array, pool: Hypotheses, generated: Array
+) -> Array:
     settings = take(state.settings, groups[:, 0])
-    longest = jnp.minimum(settings.max_tokens, state.limits.max_len - take(state.prompt_lengths, groups[:, 0]))
+    longest = jnp.minimum(
+        settings.max_tokens, state.limits.max_len - take(state.prompt_lengths, groups[:, 0])
+    )
     patient = (settings.early_stopping == EARLY_STOPPING["never"]) & (settings.length_penalty > 0)
     hope = _normalized(state, groups, totals, jnp.where(patient, longest, generated)).max(1)
     worst = pool.scores.min(1, where=groups >= 0, initial=jnp.inf)
@@ -130,7 +148,11 @@ def _can_improve(state: State, groups: Groups, totals: Array, pool: Hypotheses, 
 
 
 def step(
-    state: State, beams: Beams, logits: Logits, groups: Groups, rows: Int32[Array, "n width"] | None = None
+    state: State,
+    beams: Beams,
+    logits: Logits,
+    groups: Groups,
+    rows: Int32[Array, "n width"] | None = None,
 ) -> tuple[State, Beams, Moves]:
     """Extend each search by one token. Beam (i, j) reads `logits[rows[i, j]]`, by default in order."""
     groups = jnp.asarray(groups)
@@ -147,23 +169,33 @@ def step(
     def leaders(ranks: Array) -> _Offers:
         best, order = lax.top_k(ranks, width)
         chosen = pick(offers, order)
-        return replace(chosen, totals=jnp.where((groups >= 0) & (best > -jnp.inf), chosen.totals, -jnp.inf))
+        return replace(
+            chosen, totals=jnp.where((groups >= 0) & (best > -jnp.inf), chosen.totals, -jnp.inf)
+        )
 
     # Only an ending that ranks among the first `width` offers enters the pool.
     ended = leaders(ranks)
-    scores = _normalized(state, groups, jnp.where(ended.status == Status.RUNNING, -jnp.inf, ended.totals), generated)
+    scores = _normalized(
+        state, groups, jnp.where(ended.status == Status.RUNNING, -jnp.inf, ended.totals), generated
+    )
     before = _as_hypotheses(state, pick(groups, ended.parents), scores)
     at_end = jnp.arange(state.limits.max_len) == before.lengths[..., None]
     ids = jnp.where(at_end, ended.tokens[..., None], before.ids)
     log_probs = jnp.where(at_end, ended.log_probs[..., None], before.log_probs)
-    pool = _best(beams.pool, groups, Hypotheses(ids, log_probs, before.lengths + 1, scores, ended.status))
+    pool = _best(
+        beams.pool, groups, Hypotheses(ids, log_probs, before.lengths + 1, scores, ended.status)
+    )
 
     going = leaders(jnp.where(offers.status == Status.RUNNING, ranks, -jnp.inf))
     improvable = _can_improve(state, groups, going.totals, pool, generated) & ~broken
     alive = (going.totals > -jnp.inf) & improvable[:, None]
     inherited = "ids", "log_probs", "lengths", "cum_log_probs", "processor_state"
     sources, slots = pick(groups, going.parents), only(alive, groups).ravel()
-    state = write(state, only(alive, groups), **{name: take(getattr(state, name), sources) for name in inherited})
+    state = write(
+        state,
+        only(alive, groups),
+        **{name: take(getattr(state, name), sources) for name in inherited},
+    )
     state = advance(state, slots, going.tokens.ravel(), going.log_probs.ravel())
     state, tokens = publish(state, slots, jnp.ones_like(slots), 1)
 

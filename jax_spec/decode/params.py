@@ -64,7 +64,9 @@ class SamplingParams:
             elif not holds(value):
                 raise ValueError(f"{name} must be {expected}, not {value!r:.100}")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})")
+            raise ValueError(
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
+            )
         if self.num_beams > 1:
             self._check_beam_search()
 
@@ -127,7 +129,9 @@ def _is_word(x: Any) -> bool:
     return _TOKENS[1](x) and len(x) > 0
 
 
-_EMPTY = dict.fromkeys(["stop", "stop_token_ids", "stop_words", "bad_words"], tuple) | {"logit_bias": dict}
+_EMPTY = dict.fromkeys(["stop", "stop_token_ids", "stop_words", "bad_words"], tuple) | {
+    "logit_bias": dict
+}
 _RULES: dict[str, Rule] = {
     "n": _integer(1, MAX_SAMPLES),
     "temperature": _NOT_NEGATIVE,
@@ -156,7 +160,8 @@ _RULES: dict[str, Rule] = {
     "presence_penalty": _FINITE,
     "frequency_penalty": _FINITE,
     "bad_words": _list_of(
-        "non-empty strings or lists of token ids", lambda x: bool(x.strip()) if isinstance(x, str) else _is_word(x)
+        "non-empty strings or lists of token ids",
+        lambda x: bool(x.strip()) if isinstance(x, str) else _is_word(x),
     ),
     "no_repeat_ngram_size": _integer(0, MAX_NGRAM),
     "logprobs": _optional(_integer(0)),

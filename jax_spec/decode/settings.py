@@ -73,11 +73,16 @@ class Requests:
     processor_state: Any = None  # stacked; None starts each from the processor's own
 
 
-def check(limits: Limits, prompt: Sequence[int], params: SamplingParams, end_ids: Collection[int] = ()) -> None:
+def check(
+    limits: Limits, prompt: Sequence[int], params: SamplingParams, end_ids: Collection[int] = ()
+) -> None:
     """Raise a `ValueError` that names whatever does not fit the limits or the vocabulary."""
     if any(isinstance(word, str) for word in params.bad_words):
         raise ValueError("bad_words given as text need a tokenizer; give lists of token ids")
-    words: dict[str, Sequence[Any]] = {"stop_words": params.stop_words, "bad_words": params.bad_words}
+    words: dict[str, Sequence[Any]] = {
+        "stop_words": params.stop_words,
+        "bad_words": params.bad_words,
+    }
     sizes = {name: len(entries) for name, entries in words.items()} | {
         "stop_token_ids": len({*params.stop_token_ids, *end_ids}),
         "logit_bias": len(params.logit_bias),
@@ -86,13 +91,19 @@ def check(limits: Limits, prompt: Sequence[int], params: SamplingParams, end_ids
     }
     for name, size in sizes.items():
         if size > getattr(limits, name):
-            raise ValueError(f"{name} needs room for {size}, and the limit is {getattr(limits, name)}")
+            raise ValueError(
+                f"{name} needs room for {size}, and the limit is {getattr(limits, name)}"
+            )
     for name, entries in words.items():
         if (longest := max(map(len, entries), default=0)) > limits.word_length:
-            raise ValueError(f"{name} has one of {longest} tokens, and the limit is {limits.word_length}")
+            raise ValueError(
+                f"{name} has one of {longest} tokens, and the limit is {limits.word_length}"
+            )
     if len(prompt) > limits.max_len:
         raise ValueError(f"the prompt has {len(prompt)} tokens, and max_len is {limits.max_len}")
-    tokens = {name: [token for word in entries for token in word] for name, entries in words.items()} | {
+    tokens = {
+        name: [token for word in entries for token in word] for name, entries in words.items()
+    } | {
         "the prompt": prompt,
         "stop_token_ids": params.stop_token_ids,
         "logit_bias": params.logit_bias,
@@ -101,7 +112,9 @@ def check(limits: Limits, prompt: Sequence[int], params: SamplingParams, end_ids
     for name, ids in tokens.items():
         for token in ids:
             if not ((type(token) is int or is_integer(token)) and 0 <= token < limits.vocab_size):
-                raise ValueError(f"{name} holds {token!r:.40}, not a token id below {limits.vocab_size}")
+                raise ValueError(
+                    f"{name} holds {token!r:.40}, not a token id below {limits.vocab_size}"
+                )
 
 
 def _padded(values: Collection[float], size: int, dtype: type = np.int32) -> np.ndarray:
@@ -117,14 +130,21 @@ def _words(words: Sequence[Any], count: int, length: int) -> np.ndarray:
     return table
 
 
-def _settings(limits: Limits, params: SamplingParams, end_ids: Collection[int], sample: int) -> Settings:
+def _settings(
+    limits: Limits, params: SamplingParams, end_ids: Collection[int], sample: int
+) -> Settings:
     stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else end_ids)}
     floats = "temperature top_p min_p top_p_decay top_p_min length_penalty posterior_threshold"
     penalties = "repetition_penalty presence_penalty frequency_penalty"
     fields: dict[str, Any] = {
         **{name: np.float32(getattr(params, name)) for name in f"{floats} {penalties}".split()},
-        **{name: np.int32(getattr(params, name) or 0) for name in ["top_k", "min_tokens", "no_repeat_ngram_size", "logprobs"]},
-        "key": stream_key(secrets.randbits(64) if params.seed is None else int(params.seed), sample),
+        **{
+            name: np.int32(getattr(params, name) or 0)
+            for name in ["top_k", "min_tokens", "no_repeat_ngram_size", "logprobs"]
+        },
+        "key": stream_key(
+            secrets.randbits(64) if params.seed is None else int(params.seed), sample
+        ),
         "top_p_reset_id": np.int32(-1 if params.top_p_reset_id is None else params.top_p_reset_id),
         "max_tokens": np.int32(min(params.max_tokens or limits.max_len, limits.max_len)),
         "stop_token_ids": _padded(stop_ids, limits.stop_token_ids),
@@ -162,7 +182,12 @@ def prepare(
         if one.stop:
             raise ValueError("stop strings need the Engine's tokenizer; give stop_words instead")
         settings = _settings(limits, one, end_ids, sample)
-        row: Any = _padded(prompt, limits.max_len), np.int32(len(prompt)), settings, one.processor_state
+        row: Any = (
+            _padded(prompt, limits.max_len),
+            np.int32(len(prompt)),
+            settings,
+            one.processor_state,
+        )
         rows.append(Requests(*row))
     if len({one.processor_state is None for one in each}) > 1:
         raise ValueError("processor_state must be given for all of these requests, or for none")

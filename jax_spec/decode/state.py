@@ -77,9 +77,13 @@ class State:
     @property
     def remaining(self) -> Int32[Array, " slots"]:
         """How many more tokens each request may emit."""
-        return jnp.minimum(self.settings.max_tokens - self.generated, self.limits.max_len - self.lengths)
+        return jnp.minimum(
+            self.settings.max_tokens - self.generated, self.limits.max_len - self.lengths
+        )
 
-    def read(self, slots: Int32[Array, "..."], positions: Int32[Array, "..."]) -> Int32[Array, "..."]:
+    def read(
+        self, slots: Int32[Array, "..."], positions: Int32[Array, "..."]
+    ) -> Int32[Array, "..."]:
         """The tokens at these positions, and -1 outside the text."""
         tokens = self.ids.at[slots, positions].get(mode="clip", wrap_negative_indices=False)
         return only((positions >= 0) & (positions < take(self.lengths, slots)), tokens)
@@ -115,19 +119,25 @@ def init(slots: int, limits: Limits, processor: Processor | None = None) -> Stat
 def start_state(processor: Processor | None, given: Any) -> Any:
     """On the host: a request's `processor_state` in the processor's own dtypes, or a `ValueError`."""
     if given is None:
-        return processor and jax.tree.map(lambda leaf: np.asarray(jnp.asarray(leaf)), processor.state)
+        return processor and jax.tree.map(
+            lambda leaf: np.asarray(jnp.asarray(leaf)), processor.state
+        )
     if processor is None:
         raise ValueError("processor_state was given, but there is no processor")
     try:
         like = start_state(processor, None)
-        return jax.tree.map(lambda own, leaf: np.asarray(leaf, own.dtype).reshape(own.shape), like, given)
+        return jax.tree.map(
+            lambda own, leaf: np.asarray(leaf, own.dtype).reshape(own.shape), like, given
+        )
     except (ValueError, TypeError) as error:
         raise ValueError(f"processor_state does not match the processor's own: {error}") from None
 
 
 def write(state: State, slots: Int32[Array, "..."], **rows: Any) -> State:
     """Set the named fields at the given slots."""
-    return replace(state, **{name: put(getattr(state, name), slots, new) for name, new in rows.items()})
+    return replace(
+        state, **{name: put(getattr(state, name), slots, new) for name, new in rows.items()}
+    )
 
 
 def setup(state: State, slots: Int32[Array, " n"], requests: Requests) -> State:

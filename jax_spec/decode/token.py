@@ -30,14 +30,18 @@ class Distribution:
     greedy: Bool[Array, " n"]
 
 
-def _completions(words: Int32[Array, "n count length"], before: Int32[Array, "n length-1"]) -> Int32[Array, "n count"]:
+def _completions(
+    words: Int32[Array, "n count length"], before: Int32[Array, "n length-1"]
+) -> Int32[Array, "n count"]:
     """The token that would complete each word after the text `before`, or -1."""
     starts = words[..., :-1]
     return only(((starts < 0) | (starts == before[:, None])).all(-1), words[..., -1])
 
 
 def stop_word_endings(state: State, slots: Slots) -> Int32[Array, "n stop_words"]:
-    return _completions(take(state.settings.stop_words, slots), state.recent(slots, state.limits.word_length - 1))
+    return _completions(
+        take(state.settings.stop_words, slots), state.recent(slots, state.limits.word_length - 1)
+    )
 
 
 def _edits(state: State, slots: Slots) -> tuple[Int32[Array, "n edits"], Float32[Array, "n edits"]]:
@@ -48,12 +52,19 @@ def _edits(state: State, slots: Slots) -> tuple[Int32[Array, "n edits"], Float32
     def collect() -> tuple[Array, Array]:
         settings, back = take(state.settings, slots), limits.word_length - 1
         output = only(jnp.arange(back, 0, -1) <= generated, state.recent(slots, back))
-        banned = [_completions(settings.bad_words, output), only(too_short, settings.stop_token_ids)]
+        banned = [
+            _completions(settings.bad_words, output),
+            only(too_short, settings.stop_token_ids),
+        ]
         tokens = jnp.concatenate([settings.bias_ids, *banned], 1)
-        return tokens, jnp.full(tokens.shape, -jnp.inf).at[:, : limits.logit_bias].set(settings.biases)
+        return tokens, jnp.full(tokens.shape, -jnp.inf).at[:, : limits.logit_bias].set(
+            settings.biases
+        )
 
     shape = len(slots), limits.logit_bias + limits.bad_words + limits.stop_token_ids
-    firsts = jnp.concatenate([state.settings.bias_ids[:, :1], state.settings.bad_words[:, :1, -1]], 1)
+    firsts = jnp.concatenate(
+        [state.settings.bias_ids[:, :1], state.settings.bad_words[:, :1, -1]], 1
+    )
     used = (slots >= 0) & (too_short[:, 0] | take((firsts >= 0).any(1), slots))
     return lax.cond(used.any(), collect, lambda: (jnp.full(shape, -1), jnp.zeros(shape)))
 
@@ -77,7 +88,9 @@ def apply_rules(state: State, logits: Logits, slots: Slots, rows: Int32[Array, "
     )
     if state.processor is None:
         return scores
-    return jax.vmap(state.processor.process)(take(state.processor_state, slots), scores).astype(jnp.float32)
+    return jax.vmap(state.processor.process)(take(state.processor_state, slots), scores).astype(
+        jnp.float32
+    )
 
 
 def temper(state: State, scores: Scores, slots: Slots) -> Distribution:
@@ -85,16 +98,22 @@ def temper(state: State, scores: Scores, slots: Slots) -> Distribution:
     settings, top_p = take((state.settings, state.top_p), slots)
     greedy = settings.temperature < GREEDY_BELOW
     live = (slots >= 0) & ~greedy
-    return Distribution(truncate(scores, live, settings.temperature, settings.top_k, top_p, settings.min_p), greedy)
+    return Distribution(
+        truncate(scores, live, settings.temperature, settings.top_k, top_p, settings.min_p), greedy
+    )
 
 
-def process(state: State, logits: Logits, slots: Slots, rows: Int32[Array, " n"] | None = None) -> Distribution:
+def process(
+    state: State, logits: Logits, slots: Slots, rows: Int32[Array, " n"] | None = None
+) -> Distribution:
     """Turn logits and history into each request's distribution. Request i reads `logits[rows[i]]`."""
     rows = jnp.arange(len(slots), dtype=jnp.int32) if rows is None else rows
     return temper(state, apply_rules(state, logits, slots, rows), slots)
 
 
-def position_keys(state: State, slots: Slots, ahead: Int32[Array, ""] | int = 0) -> UInt32[Array, "n 2"]:
+def position_keys(
+    state: State, slots: Slots, ahead: Int32[Array, ""] | int = 0
+) -> UInt32[Array, "n 2"]:
     """The keys of the noise that picks the next token, or the one `ahead` places after it."""
     return noise.fold(take(state.settings.key, slots), take(state.lengths, slots) + ahead)
 
@@ -104,7 +123,9 @@ def choose(state: State, distribution: Distribution, slots: Slots) -> Tokens:
     return draw(distribution.scores, slots >= 0, distribution.greedy, position_keys(state, slots))
 
 
-def _sources(state: State, logits: Logits, rows: Array, scores: Scores, slots: Slots) -> list[tuple[Array, Array]]:
+def _sources(
+    state: State, logits: Logits, rows: Array, scores: Scores, slots: Slots
+) -> list[tuple[Array, Array]]:
     """The raw logits and the processed scores, each with the rows that report from it."""
     processed = take(state.settings.processed_logprobs, slots)
     return [
@@ -114,7 +135,12 @@ def _sources(state: State, logits: Logits, rows: Array, scores: Scores, slots: S
 
 
 def token_log_probs(
-    state: State, logits: Logits, rows: Int32[Array, " n"], scores: Scores, slots: Slots, tokens: Tokens
+    state: State,
+    logits: Logits,
+    rows: Int32[Array, " n"],
+    scores: Scores,
+    slots: Slots,
+    tokens: Tokens,
 ) -> Float32[Array, " n"]:
     """Each token's log-prob, raw or processed as its request asks."""
     result = jnp.zeros(len(slots))
@@ -156,7 +182,8 @@ def status_after(state: State, slots: Slots, tokens: Int32[Array, "n m"]) -> Int
         Status.ALL_BANNED: tokens == NO_TOKEN,
         Status.NOT_A_NUMBER: tokens < 0,
         Status.END_ID: among(settings.stop_token_ids),
-        Status.STOP_WORD: among(stop_word_endings(state, slots)) & (generated >= settings.min_tokens)[:, None],
+        Status.STOP_WORD: among(stop_word_endings(state, slots))
+        & (generated >= settings.min_tokens)[:, None],
         Status.LENGTH: (remaining <= 1)[:, None],
     }
     status = jnp.full(tokens.shape, Status.RUNNING, jnp.int32)
@@ -170,7 +197,9 @@ def advance(state: State, slots: Slots, tokens: Tokens, log_probs: Float32[Array
     status = status_after(state, slots, tokens[:, None])[:, 0]
     state = write(state, slots, status=status)
     slots = only(tokens >= 0, slots)
-    settings, lengths, top_p, total = take((state.settings, state.lengths, state.top_p, state.cum_log_probs), slots)
+    settings, lengths, top_p, total = take(
+        (state.settings, state.lengths, state.top_p, state.cum_log_probs), slots
+    )
     decayed = jnp.maximum(top_p * settings.top_p_decay, jnp.minimum(top_p, settings.top_p_min))
     top_p = jnp.where(tokens == settings.top_p_reset_id, settings.top_p, decayed)
     state = write(state, slots, lengths=lengths + 1, top_p=top_p, cum_log_probs=total + log_probs)

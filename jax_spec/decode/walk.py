@@ -7,7 +7,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
 from jax_spec.decode.state import State
-from jax_spec.decode.token import Distribution, Slots, advance, choose, likeliest, process, token_log_probs
+from jax_spec.decode.token import (
+    Distribution,
+    Slots,
+    advance,
+    choose,
+    likeliest,
+    process,
+    token_log_probs,
+)
 from jax_spec.kernels.native import repeat
 from jax_spec.kernels.outputs import copy_next_step_ids, transpose_log_probs
 from jax_spec.kernels.sampling import NOT_A_NUMBER
@@ -32,10 +40,14 @@ class Emitted:
     path: Int32[Array, "n most"]  # the node whose logits gave each token
 
 
-def publish(state: State, slots: Slots, count: Int32[Array, " n"], most: int) -> tuple[State, Int32[Array, "n most"]]:
+def publish(
+    state: State, slots: Slots, count: Int32[Array, " n"], most: int
+) -> tuple[State, Int32[Array, "n most"]]:
     """Run the output copies for the last `count` tokens of each slot."""
     tokens = copy_next_step_ids(state.ids, state.lengths, slots, count, max_new=most)
-    log_probs = transpose_log_probs(state.log_probs, state.tiled_log_probs, state.lengths, slots, count)
+    log_probs = transpose_log_probs(
+        state.log_probs, state.tiled_log_probs, state.lengths, slots, count
+    )
     return replace(state, log_probs=log_probs), tokens
 
 
@@ -73,13 +85,21 @@ def walk(
         return state, depth + 1, only(onward, matches.argmax(1).astype(jnp.int32)), trail
 
     top_shape, starts = (n, most, state.limits.logprobs), take(state.lengths, slots)
-    trail = jnp.full((n, most), -1), jnp.full(top_shape, -jnp.inf, jnp.float32), jnp.full(top_shape, -1)
+    trail = (
+        jnp.full((n, most), -1),
+        jnp.full(top_shape, -jnp.inf, jnp.float32),
+        jnp.full(top_shape, -1),
+    )
     start: Walk = state, jnp.int32(0), only(state.running(slots) >= 0, jnp.zeros_like(slots)), trail
-    state, _, _, (path, top_log_probs, top_tokens) = repeat(lambda c: (c[2] >= 0).any(), visit, start, most)
+    state, _, _, (path, top_log_probs, top_tokens) = repeat(
+        lambda c: (c[2] >= 0).any(), visit, start, most
+    )
 
     count = (path >= 0).sum(1, dtype=jnp.int32)
     state, tokens = publish(state, slots, count, most)
-    log_probs = jnp.where(path >= 0, state.log_probs[slots[:, None], starts[:, None] + jnp.arange(most)], 0)
+    log_probs = jnp.where(
+        path >= 0, state.log_probs[slots[:, None], starts[:, None] + jnp.arange(most)], 0
+    )
     status = jnp.where(slots >= 0, take(state.status, slots), 0)
     return state, Emitted(tokens, count, status, log_probs, top_tokens, top_log_probs, path)
 
@@ -102,5 +122,9 @@ def step(
     tree = Tree.roots(n, 1) if drafts is None else Tree.chain(jnp.asarray(drafts))
     nodes = tree.tokens.shape[1]
     if stacked.ndim not in (2, 3) or stacked.size != n * nodes * columns or slots.shape != (n,):
-        raise ValueError(f"logits of shape {stacked.shape} do not fit {len(slots)} slots with {nodes - 1} drafts each")
-    return walk(state, stacked.reshape(-1, columns), slots, jnp.arange(n, dtype=jnp.int32) * nodes, tree)
+        raise ValueError(
+            f"logits of shape {stacked.shape} do not fit {len(slots)} slots with {nodes - 1} drafts each"
+        )
+    return walk(
+        state, stacked.reshape(-1, columns), slots, jnp.arange(n, dtype=jnp.int32) * nodes, tree
+    )

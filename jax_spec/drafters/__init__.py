@@ -1,7 +1,23 @@
 """The `Drafter` interface, and the drafters that come with it."""
 
+from jax_spec.drafters.draft_model import DraftModel
+from jax_spec.drafters.eagle import Eagle
 from jax_spec.drafters.growing import Growing
 from jax_spec.drafters.interface import Context, Drafter, NoDraft, Sizes, Verdict
+from jax_spec.drafters.loading import load
 from jax_spec.drafters.lookup import Lookup
+from jax_spec.drafters.medusa import Medusa
 
-__all__ = ["Context", "Drafter", "Growing", "Lookup", "NoDraft", "Sizes", "Verdict"]
+__all__ = [
+    "Context",
+    "DraftModel",
+    "Drafter",
+    "Eagle",
+    "Growing",
+    "Lookup",
+    "Medusa",
+    "NoDraft",
+    "Sizes",
+    "Verdict",
+    "load",
+]

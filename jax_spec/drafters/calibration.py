@@ -19,7 +19,9 @@ def _logit(probs: Float32[Array, "..."]) -> Float32[Array, "..."]:
     return jax.scipy.special.logit(jnp.clip(probs, 1e-6, 1 - 1e-4))
 
 
-def _kinds(sources: Int32[Array, "n ..."], state: decode.State, slots: Int32[Array, " n"]) -> Int32[Array, "n ..."]:
+def _kinds(
+    sources: Int32[Array, "n ..."], state: decode.State, slots: Int32[Array, " n"]
+) -> Int32[Array, "n ..."]:
     sampling = take(state.settings.temperature, slots) >= GREEDY_BELOW
     return sources % COMBINATIONS + COMBINATIONS * sampling.reshape(-1, *[1] * (sources.ndim - 1))
 
@@ -35,12 +37,16 @@ class Calibration:
     def init(cls) -> "Calibration":
         return cls(jnp.ones(2 * COMBINATIONS), jnp.zeros(2 * COMBINATIONS))
 
-    def correct(self, found: Candidates, state: decode.State, slots: Int32[Array, " n"]) -> Candidates:
+    def correct(
+        self, found: Candidates, state: decode.State, slots: Int32[Array, " n"]
+    ) -> Candidates:
         line = take(self, _kinds(found.sources, state, slots))
         corrected = jax.nn.sigmoid(line.slopes * _logit(found.probs) + line.offsets)
         return replace(found, probs=jnp.where(found.probs > 0, corrected, 0))
 
-    def learn(self, tree: Tree, emitted: decode.Emitted, state: decode.State, slots: Int32[Array, " n"]) -> "Calibration":
+    def learn(
+        self, tree: Tree, emitted: decode.Emitted, state: decode.State, slots: Int32[Array, " n"]
+    ) -> "Calibration":
         """One gradient step. Every child of a visited node is a trial, even if it was not verified."""
         visits = (tree.parents[..., None] == emitted.path[:, None]) & (emitted.path >= 0)[:, None]
         hits = (visits & (tree.tokens[..., None] == emitted.tokens[:, None])).any(-1)

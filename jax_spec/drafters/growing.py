@@ -1,5 +1,6 @@
 """Drafters that are a source of candidates for the one tree builder."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float32, Int32
 from jax_spec.decode.params import GREEDY_BELOW
 from jax_spec.drafters.interface import Context, Drafter
 from jax_spec.pytree import take
-from jax_spec.tree import Candidates, Frontier, Tree, grow
+from jax_spec.tree import Candidates, Choices, Frontier, Tree, grow
 
 RECENT = 8  # tokens of text that each frontier node carries
 AGREEMENT = 3.0
@@ -18,12 +19,13 @@ AGREEMENT = 3.0
 class Growing(Drafter):
     """Define `expand`, and `width`, `fanout` and `depth` as `tree.grow` takes them.
 
-    A width of 0 follows the size of the tree.
+    A width of 0 follows the size of the tree. `choices`, unless None, fixes its shape.
     """
 
     width: int
     fanout: int
     depth: int
+    choices: Choices | None
 
     @property
     def max_depth(self) -> int:
@@ -37,17 +39,25 @@ class Growing(Drafter):
             state, found = self.expand(state, context, frontier)
             return state, context.calibration.correct(found, context.decode, context.slots)
 
-        return grow(
-            calibrated,
-            state,
-            context.decode.recent(context.slots, RECENT),
-            context.ready,
-            nodes=context.sizes.tree_size,
-            depth=max(1, min(self.depth, context.sizes.tree_size - 1)),
-            width=self.width or max(3, context.sizes.tree_size // 4),
+        nodes = context.sizes.tree_size
+        width = self.width or max(3, nodes // 4)
+        build = functools.partial(
+            grow,
+            recent=context.decode.recent(context.slots, RECENT),
+            wanted=context.ready,
+            nodes=nodes,
+            depth=max(1, min(self.depth, nodes - 1)),
+            width=width,
             fanout=self.fanout,
             floor=context.floor,
         )
+        if self.choices is None:
+            return build(calibrated, state)
+        (state, _), tree = build(
+            self.choices.impose(calibrated),
+            (state, jnp.zeros((len(context.slots), width), jnp.int32)),
+        )
+        return state, tree
 
 
 def merge(a: Candidates, b: Candidates) -> Candidates:
@@ -69,11 +79,17 @@ def merge(a: Candidates, b: Candidates) -> Candidates:
     first = ~jnp.tril(same, -1).any(-1)
     weights = jnp.where(first, from_a + from_b + AGREEMENT * from_a * from_b, 0)
     sources = jnp.bitwise_or.reduce(jnp.where(same, both.sources[..., None, :], 0), axis=-1)
-    return Candidates(both.tokens, weights / (1 + weights.sum(-1, keepdims=True)), sources, both.drawn_from)
+    return Candidates(
+        both.tokens, weights / (1 + weights.sum(-1, keepdims=True)), sources, both.drawn_from
+    )
 
 
 def anticipate(
-    context: Context, level: Int32[Array, ""], tokens: Int32[Array, "n width k"], probs: Float32[Array, "n width k"], sharpness: float
+    context: Context,
+    level: Int32[Array, ""],
+    tokens: Int32[Array, "n width k"],
+    probs: Float32[Array, "n width k"],
+    sharpness: float,
 ) -> Float32[Array, "n width k"]:
     """The chance that the target picks each token, if `probs` estimates its distribution.
 

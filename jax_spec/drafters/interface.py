@@ -52,9 +52,12 @@ class Context:
     tables: Int32[Array, "n table"]
     calibration: Calibration
     floor: Float32[Array, ""]  # a node that is less likely than this would not repay its row
-    pass_cost: Float32[Array, ""]  # of one pass of the drafter's model, in tokens forgone
+    pass_cost: Float32[Array, ""]  # of one pass of the drafter's network, in tokens forgone
+    token_cost: Float32[Array, ""]  # the same, for each token of a prompt that it reads
 
-    def noise(self, depth: Int32[Array, ""] | int, tokens: Int32[Array, "n *shape"]) -> Float32[Array, "n *shape"]:
+    def noise(
+        self, depth: Int32[Array, ""] | int, tokens: Int32[Array, "n *shape"]
+    ) -> Float32[Array, "n *shape"]:
         """The Gumbel noise that the target will add to these tokens, below a node at `depth`."""
         keys = position_keys(self.decode, self.slots, depth)
         return gumbel(keys, tokens.reshape(len(tokens), -1)).reshape(tokens.shape)

@@ -6,10 +6,12 @@ import os
 import jax
 import jax.numpy as jnp
 
+from jax_spec.drafters import Drafter, Sizes
 from jax_spec.kernels.cache import page_shapes
 from jax_spec.models import Config
 from jax_spec.models.tensors import parameter_count
-from jax_spec.ragged import BLOCK
+from jax_spec.ragged import BLOCK, Layout
+from jax_spec.verify import Rule
 
 IDLE_CACHE_BYTES = 256 << 20  # of prefixes that are kept even when requests never needed so much
 
@@ -25,13 +27,27 @@ def free_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def weight_bytes(config: Config) -> int:
+def weight_bytes(weights: object) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
+
+
+def model_bytes(config: Config) -> int:
     return parameter_count(config) * jnp.dtype(config.dtype).itemsize
 
 
-def block_bytes(config: Config) -> int:
+def block_bytes(config: Config, drafter: Drafter, rule: Rule) -> int:
+    """One block of the target's cache, and what the drafter's state grows by with it."""
+
+    def drafter_bytes(blocks: int) -> int:
+        sizes = Sizes(Layout(1, BLOCK, blocks), config.vocab_size, 2, rule.sampled_drafts)
+        return weight_bytes(jax.eval_shape(lambda: drafter.init(sizes)))
+
     numbers = sum(map(math.prod, page_shapes(config.kv_heads, config.head_size, config.dtype)))
-    return config.layers * numbers * jnp.dtype(config.dtype).itemsize
+    return (
+        config.layers * numbers * jnp.dtype(config.dtype).itemsize
+        + drafter_bytes(2)
+        - drafter_bytes(1)
+    )
 
 
 def cache_blocks(weights: int, per_block: int, usable: int, cache_bytes: int | None) -> int:
@@ -42,5 +58,7 @@ def cache_blocks(weights: int, per_block: int, usable: int, cache_bytes: int | N
             f"the weights need {_gib(weights)} and the cache {_gib(cache_bytes or per_block)}, and the device has {_gib(free)}"
         )
     if cache_bytes is not None and cache_bytes < per_block:
-        raise ValueError(f"cache_bytes is {cache_bytes}, and one block of {BLOCK} tokens needs {per_block}")
+        raise ValueError(
+            f"cache_bytes is {cache_bytes}, and one block of {BLOCK} tokens needs {per_block}"
+        )
     return max(1, min(usable, (cache_bytes or (free - weights) // 2) // per_block))

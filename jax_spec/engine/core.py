@@ -18,6 +18,7 @@ class Stats:
 
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of those, found in the prefix cache
+    preemptions: int = 0
     drafted: np.ndarray | int = 0  # [source, depth], as in `speculate.Info`
     accepted: np.ndarray | int = 0
 
@@ -50,17 +51,22 @@ class Core:
         """Returns the requests that have ended."""
         try:
             plan = self.scheduler.plan(only_started)
+            self.stats.preemptions = self.scheduler.preemptions
             self._prepare(plan)
             if plan.jobs:
                 run = {Kind.SAMPLE: self._sample, Kind.BEAMS: self._search, Kind.SCORE: self._score}
                 run[plan.jobs[0].kind](plan.jobs, steps)
-        except BaseException as error:  # Ctrl-C too: the donated state may be gone, or half recorded
+        except (
+            BaseException
+        ) as error:  # Ctrl-C too: the donated state may be gone, or half recorded
             self.abort(f"the Engine was interrupted by {error!r}")
             raise
         ended = [job for job in plan.jobs if job.owner.completion.finish_reason]
         for job in ended:
             self.drop(job)
-        return [request for request in dict.fromkeys(job.owner.request for job in ended) if request.done]
+        return [
+            request for request in dict.fromkeys(job.owner.request for job in ended) if request.done
+        ]
 
     def abort(self, error: str) -> None:
         """Fail every request and start afresh."""
@@ -74,11 +80,19 @@ class Core:
         for job in plan.entering:
             sample: Sample = job.owner
             params = replace(sample.request.params, stop=())
-            requests = decode.prepare(self.runner.shape.limits, [job.tokens], params, end_ids=self.end_ids, samples=[sample.index])
+            requests = decode.prepare(
+                self.runner.shape.limits,
+                [job.tokens],
+                params,
+                end_ids=self.end_ids,
+                samples=[sample.index],
+            )
             self.runner.enter(job.slots, requests, job.kind is Kind.BEAMS)
             self.stats.prompt_tokens += len(job.tokens)
             self.stats.cached_tokens += job.seen
-        seen = dict.fromkeys(self._abandoned, 0) | {slot: job.seen for job in plan.placed for slot in job.slots}
+        seen = dict.fromkeys(self._abandoned, 0) | {
+            slot: job.seen for job in plan.placed for slot in job.slots
+        }
         self._abandoned.clear()
         if seen:
             self.runner.rewind(list(seen), list(seen.values()))
@@ -88,7 +102,12 @@ class Core:
     def _sample(self, jobs: list[Job], steps: int) -> None:
         unread = sum(job.unread for job in jobs)
         # While a prompt is being read, each pass may let another request in.
-        report = self.runner.sample([job.slots[0] for job in jobs], self.scheduler.tables, unread, steps if unread == len(jobs) else 1)
+        report = self.runner.sample(
+            [job.slots[0] for job in jobs],
+            self.scheduler.tables,
+            unread,
+            steps if unread == len(jobs) else 1,
+        )
         self.stats.drafted += report.drafted.astype(np.int64)
         self.stats.accepted += report.accepted.astype(np.int64)
         emitted = report.emitted
@@ -100,7 +119,11 @@ class Core:
                 if status == Status.IDLE or sample.completion.finish_reason:
                     continue
                 new = step, row, slice(count)
-                top = _top(emitted.top_tokens[new], emitted.top_log_probs[new]) if sample.request.params.logprobs else ()
+                top = (
+                    _top(emitted.top_tokens[new], emitted.top_log_probs[new])
+                    if sample.request.params.logprobs
+                    else ()
+                )
                 tokens = emitted.tokens[new].tolist()
                 sample.extend(tokens, emitted.log_probs[new].tolist(), Status(status), top)
                 new_tokens += tokens
@@ -111,16 +134,22 @@ class Core:
         moves, seen = self.runner.search([job.slots for job in jobs], self.scheduler.tables, unread)
         for row, job in enumerate(jobs):
             status, request = Status(moves.status[row]), job.owner.request
-            self.scheduler.advance(job, int(seen[row]), [] if status is Status.IDLE else [int(moves.tokens[row, 0])])
+            self.scheduler.advance(
+                job, int(seen[row]), [] if status is Status.IDLE else [int(moves.tokens[row, 0])]
+            )
             if status is Status.RUNNING:
                 self.scheduler.fork(job, moves.parents[row, : job.width].tolist())
             elif status.error:
                 request.end("error", status.error)
             elif status is not Status.IDLE:
-                request.take_hypotheses(self.runner.hypotheses(job.slots), len(job.tokens) - job.prompt_length)
+                request.take_hypotheses(
+                    self.runner.hypotheses(job.slots), len(job.tokens) - job.prompt_length
+                )
 
     def _score(self, jobs: list[Job], steps: int) -> None:
-        log_probs, counts = self.runner.score([job.slots[0] for job in jobs], self.scheduler.tables, sum(job.unread for job in jobs))
+        log_probs, counts = self.runner.score(
+            [job.slots[0] for job in jobs], self.scheduler.tables, sum(job.unread for job in jobs)
+        )
         for job, part in zip(jobs, np.split(log_probs, np.cumsum(counts)), strict=False):
             sample: Sample = job.owner
             sample.completion.logprobs[job.seen :] = part.tolist()

@@ -17,13 +17,23 @@ Decode = Callable[[Sequence[int]], str]
 class Request:
     """The handle that `Engine.add` returns. Its `n` completions fill in as the Engine steps."""
 
-    def __init__(self, kind: Kind, prompt: list[int], params: SamplingParams, max_len: int, decode: Decode) -> None:
+    def __init__(
+        self, kind: Kind, prompt: list[int], params: SamplingParams, max_len: int, decode: Decode
+    ) -> None:
         self.params = params
         self.completions = [Completion(prompt) for _ in range(params.n)]
-        self.samples = [Sample(self, i, completion, decode) for i, completion in enumerate(self.completions)]
-        max_length = len(prompt) if kind is Kind.SCORE else min(len(prompt) + (params.max_tokens or max_len), max_len)
+        self.samples = [
+            Sample(self, i, completion, decode) for i, completion in enumerate(self.completions)
+        ]
+        max_length = (
+            len(prompt)
+            if kind is Kind.SCORE
+            else min(len(prompt) + (params.max_tokens or max_len), max_len)
+        )
         owners = self.samples[:1] if kind is Kind.BEAMS else self.samples
-        self.jobs = [Job(kind, list(prompt), max_length, params.num_beams, owner) for owner in owners]
+        self.jobs = [
+            Job(kind, list(prompt), max_length, params.num_beams, owner) for owner in owners
+        ]
 
     @property
     def done(self) -> bool:
@@ -39,7 +49,11 @@ class Request:
         for rank, sample in enumerate(self.samples):
             if found.scores[rank] > -np.inf:
                 output = slice(len(sample.completion.prompt_token_ids), found.lengths[rank])
-                sample.extend(found.ids[rank, output].tolist(), found.log_probs[rank, output].tolist(), Status(found.status[rank]))
+                sample.extend(
+                    found.ids[rank, output].tolist(),
+                    found.log_probs[rank, output].tolist(),
+                    Status(found.status[rank]),
+                )
                 sample.completion.score, sample.completion.steps = float(found.scores[rank]), steps
         self.end("error", "beam search found fewer than n sequences: relax the bans")
 
@@ -56,9 +70,17 @@ class Sample:
 
     def __post_init__(self) -> None:
         params = self.request.params
-        self.text = GrowingText(self.decode, self.completion.prompt_token_ids, params.stop, params.min_tokens)
+        self.text = GrowingText(
+            self.decode, self.completion.prompt_token_ids, params.stop, params.min_tokens
+        )
 
-    def extend(self, tokens: list[int], log_probs: list[float], status: Status, top: Sequence[dict[int, float]] = ()) -> None:
+    def extend(
+        self,
+        tokens: list[int],
+        log_probs: list[float],
+        status: Status,
+        top: Sequence[dict[int, float]] = (),
+    ) -> None:
         """Add one step's tokens, up to the one that completes a stop string."""
         spoken = tokens[:-1] if status is Status.END_ID else tokens
         kept = self.text.extend(spoken)

@@ -66,7 +66,15 @@ def blocks_for(tokens: int) -> int:
 class Scheduler:
     """First come, first served. When blocks run out, the youngest job gives up its own."""
 
-    def __init__(self, pool: BlockPool, slots: int, table_width: int, token_budget: int, lookahead: int, prefix_caching: bool = True) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        slots: int,
+        table_width: int,
+        token_budget: int,
+        lookahead: int,
+        prefix_caching: bool = True,
+    ) -> None:
         self.pool, self.token_budget, self.lookahead = pool, token_budget, lookahead
         self.prefix_caching = prefix_caching
         self.tables = np.empty((slots, table_width), np.int32)
@@ -84,7 +92,9 @@ class Scheduler:
     def check(self, job: Job) -> None:
         """Refuse a job that could never finish."""
         if job.width > len(self.tables):
-            raise ValueError(f"num_beams is {job.width}, and the Engine has {len(self.tables)} slots")
+            raise ValueError(
+                f"num_beams is {job.width}, and the Engine has {len(self.tables)} slots"
+            )
         if job.most_blocks > self.pool.size:
             raise ValueError(
                 f"this request may need {job.most_blocks * BLOCK} tokens of cache, and there is room for "
@@ -109,7 +119,11 @@ class Scheduler:
                 index += 1
             else:
                 self._preempt(self.running[-1])
-        while self.waiting and (self.waiting[0].slots or not only_started) and self._admit(self.waiting[0], plan):
+        while (
+            self.waiting
+            and (self.waiting[0].slots or not only_started)
+            and self._admit(self.waiting[0], plan)
+        ):
             self.running.append(self.waiting.popleft())
         for job in self.running:
             if job.kind is Kind.SAMPLE:  # room for trees, as far as it is free
@@ -153,7 +167,9 @@ class Scheduler:
         """Give each live lane a block of its own for its next token, copying a shared tail."""
         needed = blocks_for(len(job.tokens))
         for lane, blocks in enumerate(job.blocks):
-            if not blocks or (len(blocks) >= needed and not self.pool.is_shared(blocks[needed - 1])):
+            if not blocks or (
+                len(blocks) >= needed and not self.pool.is_shared(blocks[needed - 1])
+            ):
                 continue
             if not (self.pool.available or self._reclaim_lookahead()):
                 return False
@@ -166,7 +182,9 @@ class Scheduler:
 
     def _reclaim_lookahead(self) -> bool:
         for job in reversed(self.running):
-            if job.kind is Kind.SAMPLE and len(blocks := job.blocks[0]) > blocks_for(len(job.tokens)):
+            if job.kind is Kind.SAMPLE and len(blocks := job.blocks[0]) > blocks_for(
+                len(job.tokens)
+            ):
                 self.pool.release([blocks.pop()])
                 self.tables[job.slots[0], len(blocks)] = -1
                 return True
@@ -198,7 +216,9 @@ class Scheduler:
             extend_digests(job.digests, job.tokens)
             cached = self.pool.cached_prefix(job.digests)
             missing = slice(len(cached), len(cached) + 1)
-            if job.digests[missing] and any(other.digests[missing] == job.digests[missing] for other in reading):
+            if job.digests[missing] and any(
+                other.digests[missing] == job.digests[missing] for other in reading
+            ):
                 return False  # a sibling is about to compute it
         # With a spare block per lane, so that it is not preempted at once.
         needed = blocks_for(len(job.tokens)) - len(cached) + (job.width if self.running else 0)

@@ -6,7 +6,13 @@ CONTEXT = 6  # tokens of the prompt to decode with, since a token's text depends
 
 
 class GrowingText:
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stop: Sequence[str] = (), min_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int],
+        stop: Sequence[str] = (),
+        min_tokens: int = 0,
+    ) -> None:
         self.text = ""
         self.stopped = False
         self._decode, self._stop, self._grace = decode, stop, min_tokens
@@ -16,8 +22,13 @@ class GrowingText:
     @property
     def settled(self) -> int:
         """How much of the text no later stop string can take back."""
-        starts = range(max(0, len(self.text) - max(map(len, self._stop), default=0)), len(self.text))
-        return next((i for i in starts if any(stop.startswith(self.text[i:]) for stop in self._stop)), len(self.text))
+        starts = range(
+            max(0, len(self.text) - max(map(len, self._stop), default=0)), len(self.text)
+        )
+        return next(
+            (i for i in starts if any(stop.startswith(self.text[i:]) for stop in self._stop)),
+            len(self.text),
+        )
 
     def extend(self, tokens: Sequence[int]) -> int:
         """Returns how many of the tokens belong to the completion: all, unless one ends a stop string."""

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
-import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from jax_spec.models.checkpoint import read_json
+from jax_spec.models.checkpoint import read_json, read_tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -22,19 +21,20 @@ def _refuse(message: str) -> NoReturn:
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # the library raises nothing narrower
-            raise ValueError(f"{folder / 'tokenizer.json'} is missing or damaged: {error}") from None
+        self._tokenizer = read_tokenizer(folder)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        settings = read_json(folder / "special_tokens_map.json") | read_json(
+            folder / "tokenizer_config.json"
+        )
         self._special = {
             key: value["content"] if isinstance(value, dict) else value
             for key, value in settings.items()
             if key.endswith("_token") and isinstance(value, dict | str)
         }
-        template = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+        template = settings.get("chat_template") or read_json(folder / "chat_template.json").get(
+            "chat_template"
+        )
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")
         file = folder / "chat_template.jinja"
@@ -62,7 +62,9 @@ class Tokenizer:
 
     def spellings(self, word: str) -> list[list[int]]:
         """A word's tokens at the start of a text, and after a space."""
-        bare, spaced = (self.encode(space + word.lstrip(), special_tokens=False) for space in ("", " "))
+        bare, spaced = (
+            self.encode(space + word.lstrip(), special_tokens=False) for space in ("", " ")
+        )
         return [bare] if bare == spaced else [bare, spaced]
 
     def render(self, messages: Messages) -> str:
@@ -73,16 +75,25 @@ class Tokenizer:
             if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
                 raise ValueError(f"each message must be a dict with a role, not {message!r:.80}")
             if not isinstance(message.get("content"), str) and "tool_calls" not in message:
-                raise ValueError(f"each message's content must be text, not {message.get('content')!r:.80}")
+                raise ValueError(
+                    f"each message's content must be text, not {message.get('content')!r:.80}"
+                )
         try:
-            return self._template.render(self._special, messages=messages, add_generation_prompt=True, tools=None)
+            return self._template.render(
+                self._special, messages=messages, add_generation_prompt=True, tools=None
+            )
         except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
             raise ValueError(f"the chat template failed on these messages: {error}") from None
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:
         # A sandbox with no loader: a template can reach neither Python nor files.
-        sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
         sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
+        helpers = {
+            "raise_exception": _refuse,
+            "strftime_now": lambda form: datetime.datetime.now().strftime(form),
+        }
         return sandbox.from_string(self.chat_template or "", globals=helpers)

@@ -21,7 +21,9 @@ class Atoms:
     overflow: Bool[Array, ""]  # more were needed than fit, and those are missing
 
 
-def unroll(counts: Int32[Array, " n"], size: int) -> tuple[Int32[Array, " size"], Int32[Array, " size"]]:
+def unroll(
+    counts: Int32[Array, " n"], size: int
+) -> tuple[Int32[Array, " size"], Int32[Array, " size"]]:
     """Lay `counts[i]` items of each owner i end to end: each item's owner, or -1, and its offset."""
     ends, items = jnp.cumsum(counts), jnp.arange(size, dtype=jnp.int32)
     earlier = ends[None, :] <= items[:, None]

@@ -21,7 +21,9 @@ Keys = Float[Array, "layers blocks strips 16 depth"]
 Values = Float[Array, "layers blocks kv_heads 16 width"]
 
 
-def page_shapes(kv_heads: int, head_size: int, dtype: DTypeLike) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def page_shapes(
+    kv_heads: int, head_size: int, dtype: DTypeLike
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of one block of one layer's keys and values."""
     width = round_up(head_size)
     return (kv_heads * width // depth(dtype), BLOCK, depth(dtype)), (kv_heads, BLOCK, width)
@@ -50,7 +52,11 @@ def split_heads(
     head_norms: Float32[Array, "2 size"] | None,
     q_heads: int,
     eps: float,
-) -> tuple[Float32[Array, "rows q_heads size"], Float32[Array, "rows kv_heads size"], Float32[Array, "rows kv_heads size"]]:
+) -> tuple[
+    Float32[Array, "rows q_heads size"],
+    Float32[Array, "rows kv_heads size"],
+    Float32[Array, "rows kv_heads size"],
+]:
     """Queries, keys and values, the first two normalised if asked and rotated."""
     heads = qkv.reshape(len(qkv), -1, 2 * rotations.shape[2])
     cos, sin = rotations[:, :1], rotations[:, 1:]
@@ -63,7 +69,9 @@ def split_heads(
     return prepare(heads[:, :q_heads], 0), prepare(keys, 1), values
 
 
-def _write(pages: Array, layer: Array | slice, cells: Int32[Array, " rows"], tokens: Array) -> Array:
+def _write(
+    pages: Array, layer: Array | slice, cells: Int32[Array, " rows"], tokens: Array
+) -> Array:
     where = pages.at[layer, cells // BLOCK, :, cells % BLOCK]
     return where.set(tokens.astype(pages.dtype), mode="drop", wrap_negative_indices=False)
 

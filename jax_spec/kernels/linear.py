@@ -10,13 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int32, Shaped
+from jaxtyping import Array, Float, Float32, Int8, Int32, Shaped
 
 from jax_spec.kernels.native import kernel
 from jax_spec.pytree import take
 
 PANEL = 32  # outputs that the GEMM computes in one sweep over the inputs
 RUN = 16  # inputs are padded to a multiple of this
+
+Panels = Float[Array, "panels steps 32 depth"] | Int8[Array, "panels steps 32 depth"]
 
 
 class Gate(enum.IntEnum):
@@ -29,7 +31,7 @@ class Gate(enum.IntEnum):
 
 def depth(dtype: DTypeLike) -> int:
     """Consecutive inputs that a panel stores side by side, as the dot-product instructions want."""
-    return 2 if jnp.dtype(dtype) == jnp.bfloat16 else 1
+    return 2 if jnp.dtype(dtype) in (jnp.bfloat16, jnp.int8) else 1
 
 
 def round_up(size: int, multiple: int = RUN) -> int:
@@ -49,7 +51,9 @@ def order_outputs(x: Shaped[Array, "outputs ..."], gate: Gate) -> Shaped[Array, 
     return panels.swapaxes(0, 1).reshape(-1, *x.shape[1:])
 
 
-def restore_outputs(x: Shaped[Array, "padded ..."], features: int, gate: Gate) -> Shaped[Array, "outputs ..."]:
+def restore_outputs(
+    x: Shaped[Array, "padded ..."], features: int, gate: Gate
+) -> Shaped[Array, "outputs ..."]:
     """Undo `order_outputs`, for a projection whose result has `features` columns."""
     parts = 2 if gate else 1
     halves = x.reshape(-1, parts, PANEL // parts, *x.shape[1:]).swapaxes(0, 1)
@@ -57,7 +61,9 @@ def restore_outputs(x: Shaped[Array, "padded ..."], features: int, gate: Gate) -
 
 
 @functools.partial(jax.jit, static_argnames="gate")
-def pack(matrix: Shaped[Array, "outputs inputs"], gate: Gate) -> Shaped[Array, "panels steps 32 depth"]:
+def pack(
+    matrix: Shaped[Array, "outputs inputs"], gate: Gate
+) -> Shaped[Array, "panels steps 32 depth"]:
     """Lay a matrix out in the order in which the GEMM reads it."""
     padded = pad_last(order_outputs(matrix, gate))
     return padded.reshape(len(padded) // PANEL, PANEL, -1, depth(matrix.dtype)).swapaxes(1, 2)
@@ -77,10 +83,16 @@ def soft_cap(x: Float32[Array, "..."], cap: float) -> Float32[Array, "..."]:
     return cap * jnp.tanh(x / cap) if cap else x
 
 
-def contract(equation: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float32[Array, "..."]:
+def contract(
+    equation: str, a: Float[Array, "..."], b: Float[Array, "..."]
+) -> Float32[Array, "..."]:
     """The precision of every product here: `a` is rounded to the dtype of `b`, sums are f32."""
     return jnp.einsum(
-        equation, a.astype(b.dtype), b, preferred_element_type=jnp.float32, precision=lax.Precision.HIGHEST
+        equation,
+        a.astype(b.dtype),
+        b,
+        preferred_element_type=jnp.float32,
+        precision=lax.Precision.HIGHEST,
     )
 
 
@@ -101,17 +113,33 @@ def finish(
     return y if residual is None else y + residual
 
 
-def check_panels(panels: Shaped[Array, "panels steps 32 depth"], features: int, inputs: int, gate: Gate) -> None:
+def _contract_int8(
+    x: Float32[Array, "rows inputs"], matrix: Int8[Array, "outputs inputs"]
+) -> Float32[Array, "rows outputs"]:
+    """Each row becomes int16, as finely as neither that nor an int32 sum can overflow."""
+    magnitudes = jnp.maximum(jnp.abs(x), 1e-30)
+    unit = jnp.maximum(magnitudes.max(1) / 32767, magnitudes.sum(1) * 2**-23)[:, None]
+    return (jnp.round(x / unit).astype(jnp.int32) @ matrix.T.astype(jnp.int32)) * unit
+
+
+def check_panels(
+    panels: Panels, units: Array | None, features: int, inputs: int, gate: Gate
+) -> None:
     count = -(-features // (PANEL // 2 if gate else PANEL))
     fitting = count, round_up(inputs) // depth(panels.dtype), PANEL, depth(panels.dtype)
+    if (units is not None) != (panels.dtype == jnp.int8):
+        raise TypeError("int8 panels need units, and others take none")
     if panels.shape != fitting:
-        raise TypeError(f"{inputs} inputs and {features} outputs need panels of {fitting}, not {panels.shape}")
+        raise TypeError(
+            f"{inputs} inputs and {features} outputs need panels of {fitting}, not {panels.shape}"
+        )
 
 
 @kernel()
 def linear(
     x: Float32[Array, "rows inputs"],
-    panels: Float[Array, "panels steps 32 depth"],
+    panels: Panels,
+    units: Float32[Array, " 32*panels"] | None,
     bias: Float32[Array, " 32*panels"] | None,
     residual: Float32[Array, "rows features"] | None,
     live_rows: Int32[Array, ""],
@@ -121,18 +149,27 @@ def linear(
     scale: float = 1.0,
     cap: float = 0.0,
 ) -> Float32[Array, "rows features"]:
-    """Multiply by a packed matrix and `finish`. The bias is in the order of `order_outputs`."""
-    check_panels(panels, features, x.shape[1], gate)
+    """Multiply by a packed matrix and `finish`.
+
+    `units` gives the value of 1 in each row of an int8 matrix. It and the bias are in the order
+    of `order_outputs`.
+    """
+    check_panels(panels, units, features, x.shape[1], gate)
     if residual is not None and residual.shape[1] != features:
         raise TypeError(f"the residual has {residual.shape[1]} columns, not {features}")
-    sums = contract("ri,oi->ro", x, unpack(panels, features, x.shape[1], gate))
+    matrix = unpack(panels, features, x.shape[1], gate)
+    if units is None:
+        sums = contract("ri,oi->ro", x, matrix)
+    else:
+        sums = _contract_int8(x, matrix) * restore_outputs(units, features, gate)
     bias = None if bias is None else restore_outputs(bias, features, gate)
     return finish(sums, bias, residual, gate, scale, cap)
 
 
 @kernel()
 def embed(
-    panels: Float[Array, "panels steps 32 depth"],
+    panels: Panels,
+    units: Float32[Array, " 32*panels"] | None,
     tokens: Int32[Array, " rows"],
     live_rows: Int32[Array, ""],
     *,
@@ -140,6 +177,7 @@ def embed(
     scale: float = 1.0,
 ) -> Float32[Array, "rows features"]:
     """Read rows of a packed matrix, so that a tied embedding is stored once."""
-    check_panels(panels, len(panels) * PANEL, features, Gate.NONE)
+    check_panels(panels, units, len(panels) * PANEL, features, Gate.NONE)
     matrix = unpack(panels, len(panels) * PANEL, features, Gate.NONE)
-    return take(matrix, tokens).astype(jnp.float32) * scale
+    rows = take(matrix, tokens).astype(jnp.float32)
+    return (rows if units is None else rows * take(units, tokens)[:, None]) * scale

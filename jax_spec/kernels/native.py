@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, jaxtyped
@@ -63,7 +62,9 @@ def instruction_set(name: str) -> Iterator[None]:
         cpu.choose_instruction_set(names.index(before))
 
 
-def repeat(unfinished: Callable[[R], Bool[Array, ""]], body: Callable[[R], R], start: R, most: int) -> R:
+def repeat(
+    unfinished: Callable[[R], Bool[Array, ""]], body: Callable[[R], R], start: R, most: int
+) -> R:
     """Run `body` while `unfinished`, which must turn false within `most` trips.
 
     A data-dependent loop would stall an accelerator's host, so there all `most` trips run, and

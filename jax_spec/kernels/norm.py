@@ -8,7 +8,9 @@ from jax_spec.kernels.native import kernel
 from jax_spec.pytree import take
 
 
-def normalize(x: Float32[Array, "... size"], scale: Float32[Array, " size"], eps: float) -> Float32[Array, "... size"]:
+def normalize(
+    x: Float32[Array, "... size"], scale: Float32[Array, " size"], eps: float
+) -> Float32[Array, "... size"]:
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * scale
 
 

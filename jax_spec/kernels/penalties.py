@@ -16,7 +16,9 @@ def _add(table: Array, tokens: Int32[Array, " m"], values: Array | int) -> Array
     return table.at[tokens].add(values, mode="drop", wrap_negative_indices=False)
 
 
-def _completes_ngram(history: Int32[Array, " max_len"], length: Array, size: Array) -> Bool[Array, " max_len"]:
+def _completes_ngram(
+    history: Int32[Array, " max_len"], length: Array, size: Array
+) -> Bool[Array, " max_len"]:
     """Marks each position that follows an earlier copy of the last `size - 1` tokens."""
     positions = jnp.arange(len(history))
     repeats = (size > 0) & (positions >= size - 1) & (positions < length)

@@ -20,7 +20,9 @@ def read_memory(words: UInt32[Array, "rows words"], *, streams: int) -> UInt32[A
 
 
 @native.kernel()
-def multiply_registers(weights: Float[Array, " tasks"], *, repeats: int) -> Float32[Array, " tasks"]:
+def multiply_registers(
+    weights: Float[Array, " tasks"], *, repeats: int
+) -> Float32[Array, " tasks"]:
     """Multiply by `repeats`, a multiple of 768, the slow way: with that many multiply-adds."""
     return weights.astype(jnp.float32) * repeats
 

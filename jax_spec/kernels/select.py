@@ -11,14 +11,18 @@ from jax_spec.pytree import only, take
 Logits = Float[Array, "logit_rows columns"]
 
 
-def read_rows(logits: Logits, rows: Int32[Array, " n"], vocab_size: int) -> Float32[Array, "n vocab"]:
+def read_rows(
+    logits: Logits, rows: Int32[Array, " n"], vocab_size: int
+) -> Float32[Array, "n vocab"]:
     if not 0 < vocab_size <= logits.shape[1]:
         raise ValueError(f"logits of width {logits.shape[1]} do not cover {vocab_size} tokens")
     return take(logits, rows)[:, :vocab_size].astype(jnp.float32)
 
 
 @kernel()
-def log_sum_exp(logits: Logits, rows: Int32[Array, " n"], *, vocab_size: int) -> Float32[Array, " n"]:
+def log_sum_exp(
+    logits: Logits, rows: Int32[Array, " n"], *, vocab_size: int
+) -> Float32[Array, " n"]:
     """What to subtract from a row's logits to get log-probs; 0 for an idle row."""
     return jnp.where(rows >= 0, jax.nn.logsumexp(read_rows(logits, rows, vocab_size), -1), 0)
 

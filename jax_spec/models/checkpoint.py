@@ -10,15 +10,31 @@ import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tokenizers
 from huggingface_hub import errors
 from safetensors import SafetensorError, safe_open
 
 from jax_spec.models.config import Config
 
-SETTINGS = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+SETTINGS = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+]
 WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 INDEX = "model.safetensors.index.json"
-_DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32, "F64": np.float64, "I64": np.int64, "I32": np.int32, "BOOL": np.bool_}
+_DTYPES = {
+    "BF16": jnp.bfloat16,
+    "F16": jnp.float16,
+    "F32": jnp.float32,
+    "F64": np.float64,
+    "I64": np.int64,
+    "I32": np.int32,
+    "BOOL": np.bool_,
+}
 
 
 def locate(model: str | os.PathLike[str], patterns: list[str]) -> Path:
@@ -27,9 +43,15 @@ def locate(model: str | os.PathLike[str], patterns: list[str]) -> Path:
         return folder
     try:
         return Path(huggingface_hub.snapshot_download(os.fspath(model), allow_patterns=patterns))
-    except (errors.HFValidationError, errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+    except (
+        errors.HFValidationError,
+        errors.HfHubHTTPError,
+        errors.LocalEntryNotFoundError,
+    ) as error:
         reason = str(error).strip().splitlines()[0]
-        raise ValueError(f"{os.fspath(model)!r} is not a folder, nor a model that the hub gives us: {reason}") from error
+        raise ValueError(
+            f"{os.fspath(model)!r} is not a folder, nor a model that the hub gives us: {reason}"
+        ) from error
 
 
 def read_json(path: Path, required: bool = False) -> dict[str, Any]:
@@ -47,6 +69,13 @@ def read_json(path: Path, required: bool = False) -> dict[str, Any]:
     return content
 
 
+def read_tokenizer(folder: Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # the library raises nothing narrower
+        raise ValueError(f"{folder / 'tokenizer.json'} is missing or damaged: {error}") from None
+
+
 class Safetensors(Mapping[str, Any]):
     """Tensors by name, each read when it is asked for, so that loading holds few at a time."""
 
@@ -61,8 +90,12 @@ class Safetensors(Mapping[str, Any]):
                 raise ValueError(f"{path} is missing or damaged: {error}") from None
             for name, tensor in slices.items():
                 if tensor.get_dtype() not in _DTYPES:
-                    raise ValueError(f"{name} is {tensor.get_dtype()}: quantised checkpoints are not supported")
-                self.headers[name] = jax.ShapeDtypeStruct(tuple(tensor.get_shape()), _DTYPES[tensor.get_dtype()])
+                    raise ValueError(
+                        f"{name} is {tensor.get_dtype()}: quantised checkpoints are not supported"
+                    )
+                self.headers[name] = jax.ShapeDtypeStruct(
+                    tuple(tensor.get_shape()), _DTYPES[tensor.get_dtype()]
+                )
                 self._files[name] = path
 
     @classmethod
@@ -98,6 +131,8 @@ def read_params(model: str | os.PathLike[str], config: Config) -> Safetensors:
     params = Safetensors.in_folder(locate(model, WEIGHTS))
     # Some checkpoints also store what follows from the config.
     for name in list(params):
-        if name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and config.tied_embedding):
+        if name.endswith("rotary_emb.inv_freq") or (
+            name == "lm_head.weight" and config.tied_embedding
+        ):
             del params.headers[name]
     return params

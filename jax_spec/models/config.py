@@ -79,7 +79,9 @@ class Config:
         return len(self.windows)
 
     def attention(self, layer: int) -> AttentionSpec:
-        return AttentionSpec(self.q_heads, self.attention_scale, self.attention_cap, self.windows[layer], self.eps)
+        return AttentionSpec(
+            self.q_heads, self.attention_scale, self.attention_cap, self.windows[layer], self.eps
+        )
 
     def rope_index(self, layer: int) -> int:
         return -1 if self.windows[layer] else 0
@@ -111,11 +113,21 @@ _GEMMA = {
 }
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "mistral": {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+    "mistral": {
+        "sliding_window": 4096,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+    },
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
-    "gemma2": _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "max_position_embeddings": 8192},
-    "gemma3_text": _GEMMA | {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "max_position_embeddings": 131072},
+    "gemma2": _GEMMA
+    | {
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+        "max_position_embeddings": 8192,
+    },
+    "gemma3_text": _GEMMA
+    | {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "max_position_embeddings": 131072},
 }
 
 
@@ -132,7 +144,9 @@ def _windows(family: str, json: Mapping[str, Any]) -> tuple[int, ...]:
         return (0,) * len(layers)
     if family.startswith(("qwen", "gemma")) and (kinds := json.get("layer_types")):
         if len(kinds) != len(layers) or set(kinds) - {"full_attention", "sliding_attention"}:
-            raise ValueError("layer_types must give full_attention or sliding_attention for each layer")
+            raise ValueError(
+                "layer_types must give full_attention or sliding_attention for each layer"
+            )
         sliding = [kind == "sliding_attention" for kind in kinds]
     elif family.startswith("gemma"):
         period = 2 if family == "gemma2" else _size(json, "sliding_window_pattern", 6)
@@ -140,23 +154,34 @@ def _windows(family: str, json: Mapping[str, Any]) -> tuple[int, ...]:
     else:
         first = json["max_window_layers"] if family in ("qwen2", "qwen3") else 0
         sliding = [family != "llama" and layer >= first for layer in layers]
-    return tuple(_size(json, "sliding_window") if s and json.get("sliding_window") else 0 for s in sliding)
+    return tuple(
+        _size(json, "sliding_window") if s and json.get("sliding_window") else 0 for s in sliding
+    )
 
 
 def _ropes(family: str, json: Mapping[str, Any], head_size: int) -> tuple[Rope, ...]:
-    base = {"rope_theta": json.get("rope_theta", 1e4), "partial_rotary_factor": json.get("partial_rotary_factor", 1)}
+    base = {
+        "rope_theta": json.get("rope_theta", 1e4),
+        "partial_rotary_factor": json.get("partial_rotary_factor", 1),
+    }
     given = json.get("rope_scaling") or json.get("rope_parameters") or {}
     settings = [base | given.get("full_attention", given)]
     if family == "gemma3_text":
-        settings.append({"rope_theta": json["rope_local_base_freq"]} | given.get("sliding_attention", {}))
+        settings.append(
+            {"rope_theta": json["rope_local_base_freq"]} | given.get("sliding_attention", {})
+        )
     return tuple(Rope.read(one, head_size) for one in settings)
 
 
 def _read(json: Mapping[str, Any]) -> Config:
     if (family := json.get("model_type")) not in FAMILIES:
-        raise ValueError(f"the architecture {family!r} is not supported (only {', '.join(FAMILIES)})")
+        raise ValueError(
+            f"the architecture {family!r} is not supported (only {', '.join(FAMILIES)})"
+        )
     if quantization := json.get("quantization_config"):
-        raise ValueError(f"quantised checkpoints ({quantization.get('quant_method')}) are not supported")
+        raise ValueError(
+            f"quantised checkpoints ({quantization.get('quant_method')}) are not supported"
+        )
     for option in ("rope_interleaved", "use_bidirectional_attention"):
         if json.get(option):
             raise ValueError(f"{option} is not supported")
@@ -164,14 +189,21 @@ def _read(json: Mapping[str, Any]) -> Config:
     gemma = family.startswith("gemma")
     activation = json["hidden_activation"] if gemma else json.get("hidden_act", "silu")
     if activation not in ACTIVATIONS:
-        raise ValueError(f"the activation {activation!r} is not supported (only {', '.join(ACTIVATIONS)})")
+        raise ValueError(
+            f"the activation {activation!r} is not supported (only {', '.join(ACTIVATIONS)})"
+        )
     if (dtype := json.get("dtype") or json.get("torch_dtype") or "float32") not in DTYPES:
         raise ValueError(f"the dtype {dtype!r} is not supported (only {', '.join(DTYPES)})")
 
     hidden, q_heads = _size(json, "hidden_size"), _size(json, "num_attention_heads")
-    kv_heads, head_size = _size(json, "num_key_value_heads", q_heads), _size(json, "head_dim", hidden // q_heads)
+    kv_heads, head_size = (
+        _size(json, "num_key_value_heads", q_heads),
+        _size(json, "head_dim", hidden // q_heads),
+    )
     if q_heads % kv_heads or head_size % 2:
-        raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim be even")
+        raise ValueError(
+            "num_key_value_heads must divide num_attention_heads, and head_dim be even"
+        )
     attention_bias = bool(json.get("attention_bias")) and family not in ("mistral", "qwen2")
     return Config(
         vocab_size=_size(json, "vocab_size"),
@@ -195,6 +227,6 @@ def _read(json: Mapping[str, Any]) -> Config:
         head_norms=family in ("qwen3", "gemma3_text"),
         sandwich_norms=gemma,
         embedding_scale=hidden**0.5 if gemma else 1.0,
-        attention_cap=float(family == "gemma2" and json["attn_logit_softcapping"] or 0),
-        logit_cap=float(gemma and json.get("final_logit_softcapping") or 0),
+        attention_cap=float((family == "gemma2" and json["attn_logit_softcapping"]) or 0),
+        logit_cap=float((gemma and json.get("final_logit_softcapping")) or 0),
     )

@@ -20,16 +20,32 @@ from jax_spec.pytree import pytree, static, take
 from jax_spec.ragged import AttentionSpec, Batch, KVCache, Layout, Plan
 
 
-def for_inference(fields: dict[str, Any]) -> dict[str, Any]:
+def for_inference(
+    fields: dict[str, Any], pack: Callable[[Dense], Weight] = Dense.packed
+) -> dict[str, Any]:
     """The weights as this platform multiplies fastest: on a CPU, packed and on huge pages."""
     if not kernels.on_cpu_path():
         return fields
-    return on_huge_pages({name: x.packed() if isinstance(x, Dense) else x for name, x in fields.items()})
+    return on_huge_pages(
+        {name: pack(x) if isinstance(x, Dense) else x for name, x in fields.items()}
+    )
+
+
+for_drafting = functools.partial(for_inference, pack=Dense.quantized)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "spec"))  # traced once for all alike layers
 def paged_layer(
-    config: Config, spec: AttentionSpec, layer: Layer, cache: KVCache, plan: Plan, index: Array, rotations: Array, x: Rows, live: Count, normed: Rows | None = None
+    config: Config,
+    spec: AttentionSpec,
+    layer: Layer,
+    cache: KVCache,
+    plan: Plan,
+    index: Array,
+    rotations: Array,
+    x: Rows,
+    live: Count,
+    normed: Rows | None = None,
 ) -> tuple[KVCache, Rows]:
     def attend(qkv: Rows, head_norms: Array | None) -> tuple[KVCache, Rows]:
         return cache.attend(plan, index, qkv, rotations, head_norms, spec)
@@ -48,19 +64,29 @@ class Decoder(Model):
 
     @classmethod
     def build(
-        cls, config: Config, params: tensors.Params, max_len: int | None = None, finish: Callable[[Any], Any] = for_inference
+        cls,
+        config: Config,
+        params: tensors.Params,
+        max_len: int | None = None,
+        finish: Callable[[Any], Any] = for_inference,
     ) -> "Decoder":
         """Cast, fuse and pack one layer at a time, into arrays that share nothing with `params`."""
         groups = tensors.decoder_parts(config)
         tensors.check_params(tensors.all_shapes(groups), params)
         outer, *layers = (tensors.assemble(parts, params, config.dtype, finish) for parts in groups)
-        rotations = tuple(jnp.asarray(rope.table(max_len or config.max_positions)) for rope in config.ropes)
+        rotations = tuple(
+            jnp.asarray(rope.table(max_len or config.max_positions)) for rope in config.ropes
+        )
         return cls(config, tuple(Layer(**fields) for fields in layers), rotations, **outer)
 
     def params(self) -> dict[str, Array]:
         """A copy of the weights, under the checkpoint's names and in its shapes."""
         groups = zip(tensors.decoder_parts(self.config), (self, *self.layers), strict=True)
-        return {name: x for parts, owner in groups for name, x in tensors.export(parts, owner, self.config.dtype).items()}
+        return {
+            name: x
+            for parts, owner in groups
+            for name, x in tensors.export(parts, owner, self.config.dtype).items()
+        }
 
     def embed(self, tokens: Int32[Array, " rows"], live: Count) -> Rows:
         scale = float(np.asarray(self.config.embedding_scale, jnp.dtype(self.config.dtype)))
@@ -71,20 +97,28 @@ class Decoder(Model):
 
     def init_cache(self, layout: Layout) -> KVCache:
         config = self.config
-        return KVCache.init(config.layers, layout.blocks, config.kv_heads, config.head_size, config.dtype)
+        return KVCache.init(
+            config.layers, layout.blocks, config.kv_heads, config.head_size, config.dtype
+        )
 
-    def forward(self, cache: KVCache, batch: Batch, taps: tuple[int, ...] = ()) -> tuple[KVCache, Output]:
+    def forward(
+        self, cache: KVCache, batch: Batch, taps: tuple[int, ...] = ()
+    ) -> tuple[KVCache, Output]:
         config, plan, live = self.config, Plan.of(batch), batch.live_rows
         rotations = take(self.rotations, batch.positions)
         stream = [self.embed(batch.tokens, live)]
         for i, layer in enumerate(self.layers):
             spec, rotation = config.attention(i), rotations[config.rope_index(i)]
-            cache, x = paged_layer(config, spec, layer, cache, plan, np.int32(i), rotation, stream[-1], live)
+            cache, x = paged_layer(
+                config, spec, layer, cache, plan, np.int32(i), rotation, stream[-1], live
+            )
             stream.append(x)
         wanted = norm(config, self.final_norm, stream[-1], batch.live_logits, rows=batch.logit_rows)
         stream[-1] = norm(config, self.final_norm, stream[-1], live)
         hidden = tuple(stream[tap] for tap in taps)
-        return cache, Output(self.unembed(wanted, batch.live_logits), hidden, failed=plan.atoms.overflow)
+        return cache, Output(
+            self.unembed(wanted, batch.live_logits), hidden, failed=plan.atoms.overflow
+        )
 
     def commit(self, cache: KVCache, batch: Batch, path: Int32[Array, "n depth"]) -> KVCache:
         return cache.compact(batch.sequences.tables, batch.sequences.roots, path)

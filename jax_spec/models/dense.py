@@ -44,20 +44,33 @@ class DenseModel(Model):
 
     def init_cache(self, layout: Layout) -> DenseCache:
         length = layout.length + self.chunk  # a pass writes its padding too
-        return DenseCache(self.make_cache(layout.slots, length), jnp.zeros(layout.slots, jnp.int32), length)
+        return DenseCache(
+            self.make_cache(layout.slots, length), jnp.zeros(layout.slots, jnp.int32), length
+        )
 
-    def forward(self, cache: DenseCache, batch: Batch, taps: tuple[int, ...] = ()) -> tuple[DenseCache, Output]:
+    def forward(
+        self, cache: DenseCache, batch: Batch, taps: tuple[int, ...] = ()
+    ) -> tuple[DenseCache, Output]:
         if taps:
-            raise ValueError("a DenseModel has no hidden states to tap; use lookup or a draft model")
+            raise ValueError(
+                "a DenseModel has no hidden states to tap; use lookup or a draft model"
+            )
         sequences, columns = batch.sequences, jnp.arange(self.chunk)
         slots = only(sequences.n_tokens > 0, sequences.slots)
-        starts, counts = (put(jnp.zeros_like(cache.lengths), slots, x) for x in (sequences.starts, sequences.n_tokens))
+        starts, counts = (
+            put(jnp.zeros_like(cache.lengths), slots, x)
+            for x in (sequences.starts, sequences.n_tokens)
+        )
         write_index = put(cache.lengths, slots, sequences.seen)
         rows = only(columns < counts[:, None], starts[:, None] + columns)  # padding repeats row 0
 
-        tokens, positions, prefix, masks = take((batch.tokens, batch.positions, batch.prefix, batch.masks), rows)
+        tokens, positions, prefix, masks = take(
+            (batch.tokens, batch.positions, batch.prefix, batch.masks), rows
+        )
         bits, bit = mask_bits(masks), jnp.arange(cache.length) - prefix[..., None]
-        mask = (bit < 0) | (jnp.take_along_axis(bits, jnp.maximum(bit, 0), -1, mode="fill", fill_value=0) == 1)
+        mask = (bit < 0) | (
+            jnp.take_along_axis(bits, jnp.maximum(bit, 0), -1, mode="fill", fill_value=0) == 1
+        )
         logits, user = self.apply(self.params, tokens, positions, mask, cache.user, write_index)
 
         seq = take(batch.seq, batch.logit_rows)
@@ -73,8 +86,12 @@ class DenseModel(Model):
         def compact(array: Array) -> Array:
             rows = jnp.moveaxis(array, (self.slot_axis, self.length_axis), (0, 1))
             moved = pick(rows, roots[:, None] + moves)
-            rows = jax.vmap(lambda old, new, root: lax.dynamic_update_slice_in_dim(old, new, root, 0))(rows, moved, roots)
+            rows = jax.vmap(
+                lambda old, new, root: lax.dynamic_update_slice_in_dim(old, new, root, 0)
+            )(rows, moved, roots)
             return jnp.moveaxis(rows, (0, 1), (self.slot_axis, self.length_axis))
 
-        lengths = put(cache.lengths, slots, batch.sequences.roots + (path >= 0).sum(1, dtype=jnp.int32))
+        lengths = put(
+            cache.lengths, slots, batch.sequences.roots + (path >= 0).sum(1, dtype=jnp.int32)
+        )
         return DenseCache(jax.tree.map(compact, cache.user), lengths, cache.length)

@@ -36,21 +36,34 @@ def _effective(config: Config, scale: Array) -> Array:
 
 
 def norm(
-    config: Config, scale: Scale | None, x: Rows, live: Count, *, rows: Int32[Array, " picked"] | None = None, residual: Rows | None = None
+    config: Config,
+    scale: Scale | None,
+    x: Rows,
+    live: Count,
+    *,
+    rows: Int32[Array, " picked"] | None = None,
+    residual: Rows | None = None,
 ) -> Rows:
     if scale is None:
         return x
     return rms_norm(x, _effective(config, scale), rows, residual, live, eps=config.eps)
 
 
-def _add_block(config: Config, weight: Weight, post_norm: Scale | None, y: Rows, x: Rows, live: Count) -> Rows:
+def _add_block(
+    config: Config, weight: Weight, post_norm: Scale | None, y: Rows, x: Rows, live: Count
+) -> Rows:
     if post_norm is None:
         return linear(weight, y, live, residual=x)
     return norm(config, post_norm, linear(weight, y, live), live, residual=x)
 
 
 def run_layer(
-    config: Config, layer: Layer, x: Rows, live: Count, attend: Attend[C], normed: Rows | None = None
+    config: Config,
+    layer: Layer,
+    x: Rows,
+    live: Count,
+    attend: Attend[C],
+    normed: Rows | None = None,
 ) -> tuple[C, Rows]:
     """Attention reads `normed` if it is given, and else the layer's own norm of `x`."""
     normed = norm(config, layer.attention_norm, x, live) if normed is None else normed

@@ -1,5 +1,8 @@
-"""A projection's weights, dense or packed, behind one `linear`."""
+"""A projection's weights, dense, packed or int8, behind one `linear`."""
 
+from dataclasses import replace
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
@@ -22,7 +25,22 @@ class Dense:
     def packed(self) -> "Packed":
         outputs, inputs = self.matrix.shape
         bias = None if self.bias is None else gemm.order_outputs(self.bias, self.gate)
-        return Packed(gemm.pack(self.matrix, self.gate), bias, self.gate, outputs // (2 if self.gate else 1), inputs)
+        return Packed(
+            gemm.pack(self.matrix, self.gate),
+            None,
+            bias,
+            self.gate,
+            outputs // (2 if self.gate else 1),
+            inputs,
+        )
+
+    @jax.jit
+    def quantized(self) -> "Packed":
+        """Packed as int8, with one unit per output. For drafts, which cannot change the result."""
+        matrix = self.matrix.astype(jnp.float32)
+        units = jnp.maximum(jnp.abs(matrix).max(1), 1e-30) / 127
+        integers = replace(self, matrix=jnp.round(matrix / units[:, None]).astype(jnp.int8))
+        return replace(integers.packed(), units=gemm.order_outputs(units, self.gate))
 
     def dense(self) -> "Dense":
         return self
@@ -32,30 +50,46 @@ class Dense:
 class Packed:
     """In the panels that the CPU's GEMM streams."""
 
-    panels: Float[Array, "panels steps 32 depth"]
+    panels: gemm.Panels
+    units: Float32[Array, " 32*panels"] | None  # of int8 panels
     bias: Float32[Array, " 32*panels"] | None
     gate: Gate = static()
     features: int = static()
     inputs: int = static()
 
     def dense(self) -> Dense:
-        bias = None if self.bias is None else gemm.restore_outputs(self.bias, self.features, self.gate)
-        return Dense(gemm.unpack(self.panels, self.features, self.inputs, self.gate), bias, self.gate)
+        units, bias = jax.tree.map(
+            lambda x: gemm.restore_outputs(x, self.features, self.gate), (self.units, self.bias)
+        )
+        matrix = gemm.unpack(self.panels, self.features, self.inputs, self.gate)
+        return Dense(matrix if units is None else matrix * units[:, None], bias, self.gate)
 
 
 Weight = Dense | Packed
 
 
-def linear(weight: Weight, x: Rows, live_rows: Count, *, residual: Rows | None = None, scale: float = 1.0, cap: float = 0.0) -> Rows:
+def linear(
+    weight: Weight,
+    x: Rows,
+    live_rows: Count,
+    *,
+    residual: Rows | None = None,
+    scale: float = 1.0,
+    cap: float = 0.0,
+) -> Rows:
     """Project, add the bias, gate, scale, soft-cap, and add the residual."""
     if isinstance(weight, Dense):
         sums = gemm.contract("ri,oi->ro", x, weight.matrix)
         return gemm.finish(sums, weight.bias, residual, weight.gate, scale, cap)
     options = {"features": weight.features, "gate": weight.gate, "scale": scale, "cap": cap}
-    return gemm.linear(x, weight.panels, weight.bias, residual, live_rows, **options)  # type: ignore[arg-type]
+    return gemm.linear(x, weight.panels, weight.units, weight.bias, residual, live_rows, **options)  # type: ignore[arg-type]
 
 
-def embed(weight: Weight, tokens: Int32[Array, " rows"], live_rows: Count, scale: float = 1.0) -> Rows:
+def embed(
+    weight: Weight, tokens: Int32[Array, " rows"], live_rows: Count, scale: float = 1.0
+) -> Rows:
     if isinstance(weight, Dense):
         return take(weight.matrix, tokens).astype(jnp.float32) * scale
-    return gemm.embed(weight.panels, tokens, live_rows, features=weight.inputs, scale=scale)
+    return gemm.embed(
+        weight.panels, weight.units, tokens, live_rows, features=weight.inputs, scale=scale
+    )

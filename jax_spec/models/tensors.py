@@ -29,19 +29,29 @@ class Projection:
     gate: Gate = Gate.NONE
 
     def shapes(self) -> Shapes:
-        matrices: Shapes = {f"{name}.weight": (size, self.inputs) for name, size in self.outputs.items()}
-        return matrices | {f"{name}.bias": (size,) for name, size in self.outputs.items() if self.bias}
+        matrices: Shapes = {
+            f"{name}.weight": (size, self.inputs) for name, size in self.outputs.items()
+        }
+        return matrices | {
+            f"{name}.bias": (size,) for name, size in self.outputs.items() if self.bias
+        }
 
     def fuse(self, params: Params, dtype: DTypeLike) -> Dense:
         def joined(kind: str) -> Array:
-            return jnp.concatenate([jnp.asarray(params[f"{name}.{kind}"], dtype) for name in self.outputs])
+            return jnp.concatenate(
+                [jnp.asarray(params[f"{name}.{kind}"], dtype) for name in self.outputs]
+            )
 
-        return Dense(joined("weight"), joined("bias").astype(jnp.float32) if self.bias else None, self.gate)
+        return Dense(
+            joined("weight"), joined("bias").astype(jnp.float32) if self.bias else None, self.gate
+        )
 
     def split(self, weight: Weight) -> dict[str, Array]:
         dense, cuts = weight.dense(), np.cumsum(list(self.outputs.values()))[:-1]
         fused = [dense.matrix] if dense.bias is None else [dense.matrix, dense.bias]
-        return dict(zip(self.shapes(), (part for x in fused for part in jnp.split(x, cuts)), strict=True))
+        return dict(
+            zip(self.shapes(), (part for x in fused for part in jnp.split(x, cuts)), strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -72,16 +82,27 @@ def layer_parts(config: Config, prefix: str, qkv_inputs: int | None = None) -> P
     qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
     norms = {"attention_norm": "input", "mlp_norm": "post_attention"}
     if config.sandwich_norms:
-        norms |= {"post_attention_norm": "post_attention", "mlp_norm": "pre_feedforward", "post_mlp_norm": "post_feedforward"}
+        norms |= {
+            "post_attention_norm": "post_attention",
+            "mlp_norm": "pre_feedforward",
+            "post_mlp_norm": "post_feedforward",
+        }
     parts: Parts = {
         "qkv": Projection(qkv, qkv_inputs or hidden, config.qkv_bias),
         "out": Projection({f"{attention}.o_proj": hidden}, queries, config.out_bias),
-        "gate_up": Projection({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden, config.mlp_bias, config.gate),
+        "gate_up": Projection(
+            {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner},
+            hidden,
+            config.mlp_bias,
+            config.gate,
+        ),
         "down": Projection({f"{mlp}.down_proj": hidden}, inner, config.mlp_bias),
         **{field: Scales((f"{prefix}.{name}_layernorm",), hidden) for field, name in norms.items()},
     }
     if config.head_norms:
-        parts["head_norms"] = Scales((f"{attention}.q_norm", f"{attention}.k_norm"), config.head_size)
+        parts["head_norms"] = Scales(
+            (f"{attention}.q_norm", f"{attention}.k_norm"), config.head_size
+        )
     return parts
 
 
@@ -97,7 +118,12 @@ def decoder_parts(config: Config) -> list[Parts]:
 
 
 def all_shapes(groups: list[Parts]) -> Shapes:
-    return {name: shape for parts in groups for part in parts.values() for name, shape in part.shapes().items()}
+    return {
+        name: shape
+        for parts in groups
+        for part in parts.values()
+        for name, shape in part.shapes().items()
+    }
 
 
 def parameter_count(config: Config) -> int:
@@ -107,11 +133,18 @@ def parameter_count(config: Config) -> int:
 def check_params(expected: Shapes, params: Params) -> None:
     """Refuse missing, unknown, misshapen and non-float tensors, without reading any."""
     if not isinstance(params, Mapping):
-        raise ValueError(f"params must map checkpoint names to arrays, not be a {type(params).__name__}")
+        raise ValueError(
+            f"params must map checkpoint names to arrays, not be a {type(params).__name__}"
+        )
     found = getattr(params, "headers", params)
-    for problem, names in {"lack": expected.keys() - found.keys(), "hold unknown": found.keys() - expected.keys()}.items():
+    for problem, names in {
+        "lack": expected.keys() - found.keys(),
+        "hold unknown": found.keys() - expected.keys(),
+    }.items():
         if names:
-            raise ValueError(f"the weights {problem} tensors: {', '.join(sorted(map(str, names))[:4])} ({len(names)} in all)")
+            raise ValueError(
+                f"the weights {problem} tensors: {', '.join(sorted(map(str, names))[:4])} ({len(names)} in all)"
+            )
     for name, shape in expected.items():
         if (actual := getattr(found[name], "shape", None)) != shape:
             raise ValueError(f"{name} has shape {actual}, and the config needs {shape}")
@@ -119,7 +152,9 @@ def check_params(expected: Shapes, params: Params) -> None:
             raise ValueError(f"{name} has dtype {found[name].dtype}, which is not a float")
 
 
-def assemble(parts: Parts, params: Params, dtype: DTypeLike, finish: Callable[[Any], Any]) -> dict[str, Any]:
+def assemble(
+    parts: Parts, params: Params, dtype: DTypeLike, finish: Callable[[Any], Any]
+) -> dict[str, Any]:
     """Fuse one group's tensors into fields, and pass them through `finish` before the next is read."""
     return finish({field: part.fuse(params, dtype) for field, part in parts.items()})
 

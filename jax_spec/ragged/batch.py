@@ -79,17 +79,25 @@ def pack(
 ) -> Batch:
     """Lay sequences out in `rows` rows. Chunks are read from `ids`, by slot and position."""
     seq, offset = unroll(sequences.n_tokens, rows)
-    slots, seen, n_chunk, roots = take((sequences.slots, sequences.seen, sequences.n_chunk, sequences.roots), seq)
+    slots, seen, n_chunk, roots = take(
+        (sequences.slots, sequences.seen, sequences.n_chunk, sequences.roots), seq
+    )
     cache_rows = jnp.where(seq >= 0, seen + offset, 0)
     in_chunk, nodes = (offset < n_chunk) | (seq < 0), cache_rows - roots
     itself = jnp.zeros(node_masks.shape[2], jnp.int32).at[0].set(1)
     masks = jnp.where(in_chunk[:, None], itself, node_masks[seq, nodes])
     prefix = jnp.where(in_chunk, cache_rows, roots)
-    tokens = jnp.where(seq >= 0, jnp.where(in_chunk, ids[slots, cache_rows], node_tokens[seq, nodes]), 0)
+    tokens = jnp.where(
+        seq >= 0, jnp.where(in_chunk, ids[slots, cache_rows], node_tokens[seq, nodes]), 0
+    )
 
     owner, index = unroll(sequences.n_logits, logit_rows)
-    wanted = only(owner >= 0, take(sequences.starts + sequences.n_tokens - sequences.n_logits, owner) + index)
-    return Batch(sequences, seq, tokens, prefix + position_offsets(masks), cache_rows, prefix, masks, wanted)
+    wanted = only(
+        owner >= 0, take(sequences.starts + sequences.n_tokens - sequences.n_logits, owner) + index
+    )
+    return Batch(
+        sequences, seq, tokens, prefix + position_offsets(masks), cache_rows, prefix, masks, wanted
+    )
 
 
 def pack_chunks(
@@ -106,4 +114,6 @@ def pack_chunks(
     """A batch without trees."""
     none = jnp.zeros_like(slots)
     sequences = Sequences(slots, tables, seen, n_chunk, none, none, n_logits)
-    return pack(sequences, ids, none[:, None], none[:, None, None], rows=rows, logit_rows=logit_rows)
+    return pack(
+        sequences, ids, none[:, None], none[:, None, None], rows=rows, logit_rows=logit_rows
+    )

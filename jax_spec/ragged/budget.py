@@ -17,7 +17,10 @@ def split_fuse(wanted: Int32[Array, " n"], rows: int) -> Int32[Array, " n"]:
 
 
 def worthwhile_drafts(
-    probs: Float32[Array, "n drafts"], used: Int32[Array, ""], seconds: Float32[Array, " passes"], rows: int
+    probs: Float32[Array, "n drafts"],
+    used: Int32[Array, ""],
+    seconds: Float32[Array, " passes"],
+    rows: int,
 ) -> Int32[Array, " n"]:
     """How many of its drafts each sequence should verify, for the most tokens per second.
 
@@ -29,9 +32,13 @@ def worthwhile_drafts(
     falling = lax.cummin(jnp.where(probs > 0, probs, 0), axis=1)
     best, where = lax.top_k(falling.ravel(), min(rows, n * drafts))
     totals = used + jnp.arange(1, len(best) + 1)
-    rates = jnp.where((best > 0) & (totals <= rows), (used + jnp.cumsum(best)) / take(seconds, totals), 0)
+    rates = jnp.where(
+        (best > 0) & (totals <= rows), (used + jnp.cumsum(best)) / take(seconds, totals), 0
+    )
     plain = used / take(seconds, used)
     # The last of equal rates: at a flat cost, even a draft too unlikely to show in the sum stays.
-    count = jnp.where((rates >= jnp.maximum(rates.max(), plain)) & (rates > 0), totals - used, 0).max()
+    count = jnp.where(
+        (rates >= jnp.maximum(rates.max(), plain)) & (rates > 0), totals - used, 0
+    ).max()
     kept = (totals - used <= count) & (where // drafts == jnp.arange(n)[:, None])
     return kept.sum(1, dtype=jnp.int32)

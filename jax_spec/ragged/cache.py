@@ -53,7 +53,9 @@ class Plan:
         sequences, rows = batch.sequences, len(batch.seq)
         busy = min(len(sequences.slots), rows)
         max_atoms = max_atoms or busy + (rows - busy) // Q_BLOCK
-        atoms = build_atoms(sequences.n_tokens, sequences.seen, q_block=Q_BLOCK, kv_block=BLOCK, max_atoms=max_atoms)
+        atoms = build_atoms(
+            sequences.n_tokens, sequences.seen, q_block=Q_BLOCK, kv_block=BLOCK, max_atoms=max_atoms
+        )
         cells = pages.find_cells(take(sequences.tables, batch.seq), batch.cache_rows[:, None])
         return cls(batch, atoms, only(batch.seq >= 0, cells[:, 0]))
 
@@ -64,7 +66,9 @@ class KVCache:
     values: pages.Values
 
     @classmethod
-    def init(cls, layers: int, blocks: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> "KVCache":
+    def init(
+        cls, layers: int, blocks: int, kv_heads: int, head_size: int, dtype: DTypeLike
+    ) -> "KVCache":
         shapes = pages.page_shapes(kv_heads, head_size, dtype)
         return cls(*(pages.reserve((layers, blocks, *shape), dtype) for shape in shapes))
 
@@ -80,7 +84,15 @@ class KVCache:
         """Store the batch's keys and values, then attend, so that new tokens see each other."""
         atoms, batch = plan.atoms, plan.batch
         keys, values, queries = pages.append_kv(
-            self.keys, self.values, qkv, rotations, plan.cells, head_norms, layer, q_heads=spec.q_heads, eps=spec.eps
+            self.keys,
+            self.values,
+            qkv,
+            rotations,
+            plan.cells,
+            head_norms,
+            layer,
+            q_heads=spec.q_heads,
+            eps=spec.eps,
         )
         mixed = attention.attend(
             *(queries, keys, values, batch.sequences.tables),
@@ -94,7 +106,12 @@ class KVCache:
         )
         return KVCache(keys, values), mixed
 
-    def compact(self, tables: Int32[Array, "n table"], roots: Int32[Array, " n"], path: Int32[Array, "n depth"]) -> "KVCache":
+    def compact(
+        self,
+        tables: Int32[Array, "n table"],
+        roots: Int32[Array, " n"],
+        path: Int32[Array, "n depth"],
+    ) -> "KVCache":
         """Move the nodes of each path next to its root. Keys were rotated by position, so they fit."""
         return jax.tree.map(lambda array: pages.compact_cache(array, tables, roots, path), self)
 

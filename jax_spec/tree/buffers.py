@@ -38,10 +38,14 @@ class TreeBuffers:
         """Store the next trees, each cut at its first malformed node, and fitted to the buffers."""
         nodes = self.offsets.shape[1]
         blank = Tree.roots(len(slots), nodes)
-        tree = jax.tree.map(lambda empty, new: empty.at[:, : new.shape[1]].set(new[:, :nodes]), blank, tree)
+        tree = jax.tree.map(
+            lambda empty, new: empty.at[:, : new.shape[1]].set(new[:, :nodes]), blank, tree
+        )
         index = jnp.arange(nodes)
         sound = (tree.parents >= 0) & (tree.parents < index)
         sound &= (tree.tokens >= 0) & (tree.tokens < vocab_size)
         kept = lax.cummin((sound | (index == 0)).astype(jnp.int32), axis=1) * index > 0
-        tree = Tree(tree.tokens, only(kept, tree.parents), tree.probs, tree.sources, tree.drawn_from)
+        tree = Tree(
+            tree.tokens, only(kept, tree.parents), tree.probs, tree.sources, tree.drawn_from
+        )
         return put(self, slots, TreeBuffers.of(tree))

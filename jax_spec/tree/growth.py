@@ -29,7 +29,9 @@ class Candidates:
     drawn_from: Int32[Array, "n width k"]
 
     @classmethod
-    def of(cls, tokens: Int32[Array, "n width k"], probs: Float32[Array, "n width k"], source: int) -> "Candidates":
+    def of(
+        cls, tokens: Int32[Array, "n width k"], probs: Float32[Array, "n width k"], source: int
+    ) -> "Candidates":
         return cls(tokens, probs, jnp.full_like(tokens, source), jnp.full_like(tokens, -1))
 
     def beside(self, other: "Candidates") -> "Candidates":
@@ -59,25 +61,35 @@ class Frontier:
     @property
     def entries(self) -> Int32[Array, " width"]:
         """Where this level lies in the working tree. At level 0, the root stands for every node."""
-        return jnp.where(self.level > 0, 1 + (self.level - 1) * self.width + jnp.arange(self.width), 0)
+        return jnp.where(
+            self.level > 0, 1 + (self.level - 1) * self.width + jnp.arange(self.width), 0
+        )
 
 
-def _root(recent: Int32[Array, "n recent"], chance: Float32[Array, " n"], width: int, depth: int) -> Frontier:
+def _root(
+    recent: Int32[Array, "n recent"], chance: Float32[Array, " n"], width: int, depth: int
+) -> Frontier:
     n, entries = len(recent), 1 + (depth - 1) * width
     zeros = jnp.zeros((n, width), jnp.int32)
     masks = node_bits(jnp.zeros((n, entries), jnp.int32), -(-entries // 32))
     tokens = jnp.zeros((n, entries), jnp.int32).at[:, 0].set(recent[:, -1])
     probs = jnp.zeros((n, width)).at[:, 0].set(chance)
-    return Frontier(jnp.int32(0), probs, zeros, zeros, jnp.repeat(recent[:, None], width, 1), tokens, masks)
+    return Frontier(
+        jnp.int32(0), probs, zeros, zeros, jnp.repeat(recent[:, None], width, 1), tokens, masks
+    )
 
 
-def _descend(frontier: Frontier, children: Tree, k: int) -> tuple[Frontier, Int32[Array, "n width"]]:
+def _descend(
+    frontier: Frontier, children: Tree, k: int
+) -> tuple[Frontier, Int32[Array, "n width"]]:
     """The next frontier, and where it lies among the `children` of this one."""
     probs, best = lax.top_k(children.probs, frontier.width)
     parents, tokens = best // k, jnp.maximum(pick(children.tokens, best), 0)
     recent = jnp.concatenate([pick(frontier.recent, parents)[..., 1:], tokens[..., None]], -1)
     entries = 1 + frontier.level * frontier.width + jnp.arange(frontier.width)
-    masks = pick(frontier.masks, frontier.entries[parents]) | node_bits(entries, frontier.masks.shape[2])
+    masks = pick(frontier.masks, frontier.entries[parents]) | node_bits(
+        entries, frontier.masks.shape[2]
+    )
     tokens = frontier.tokens.at[:, entries].set(tokens, mode="drop")
     masks = frontier.masks.at[:, entries].set(masks, mode="drop")
     return Frontier(frontier.level + 1, probs, parents, best % k, recent, tokens, masks), best
@@ -116,17 +128,27 @@ def grow(
         _, frontier, _, pool = growth
         best = frontier.probs[:, :1]
         has_room = (pool.probs >= best).sum(1, keepdims=True) < nodes
-        return (frontier.level == 0) | ((frontier.level < depth) & (has_room & (best > floor)).any())
+        return (frontier.level == 0) | (
+            (frontier.level < depth) & (has_room & (best > floor)).any()
+        )
 
     def extend(growth: Growth) -> Growth:
         carry, frontier, pool_ids, pool = growth
         carry, found = expand(carry, frontier)
         chances = jnp.where((found.tokens >= 0) & (found.probs > 0), jnp.minimum(found.probs, 1), 0)
         parents = jnp.broadcast_to(pool_ids[..., None], found.tokens.shape)
-        fields = found.tokens, parents, frontier.probs[..., None] * chances, found.sources, found.drawn_from
+        fields = (
+            found.tokens,
+            parents,
+            frontier.probs[..., None] * chances,
+            found.sources,
+            found.drawn_from,
+        )
         children = Tree(*(field.reshape(n, per_level) for field in fields))
         first = 1 + frontier.level * per_level
-        pool = jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 1), pool, children)
+        pool = jax.tree.map(
+            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 1), pool, children
+        )
         frontier, best = _descend(frontier, children, fanout)
         return carry, frontier, first + best, pool
 

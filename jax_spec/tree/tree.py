@@ -50,11 +50,15 @@ class Tree:
         return cls(tokens, parents, probs, jnp.zeros_like(tokens), jnp.full_like(tokens, -1))
 
     @classmethod
-    def chain(cls, drafts: Int32[Array, "n m"], probs: Float32[Array, "#n m"] | float = 1.0) -> "Tree":
+    def chain(
+        cls, drafts: Int32[Array, "n m"], probs: Float32[Array, "#n m"] | float = 1.0
+    ) -> "Tree":
         """A single branch under the root. It ends at the first negative token."""
         tokens = jnp.pad(drafts, [(0, 0), (1, 0)])
         parents = only(lax.cummin(tokens, axis=1) >= 0, jnp.arange(tokens.shape[1]) - 1)
-        return cls.of(tokens, parents, jnp.pad(jnp.broadcast_to(probs, drafts.shape), [(0, 0), (1, 0)]))
+        return cls.of(
+            tokens, parents, jnp.pad(jnp.broadcast_to(probs, drafts.shape), [(0, 0), (1, 0)])
+        )
 
     @classmethod
     def roots(cls, n: int, nodes: int) -> "Tree":
@@ -68,7 +72,9 @@ class Tree:
     def first(self, sizes: Int32[Array, " n"]) -> "Tree":
         """Keep a prefix of each tree."""
         kept = jnp.arange(self.parents.shape[1]) < sizes[:, None]
-        return Tree(self.tokens, only(kept, self.parents), self.probs, self.sources, self.drawn_from)
+        return Tree(
+            self.tokens, only(kept, self.parents), self.probs, self.sources, self.drawn_from
+        )
 
 
 def node_bits(nodes: Int32[Array, "..."], words: int) -> Int32[Array, "... words"]:
@@ -100,7 +106,9 @@ def paths(parents: Int32[Array, "n nodes"], length: int) -> Int32[Array, "n node
 
     def of_one(parents: Array, masks: Array) -> Array:
         leaf = ((parents >= 0) | (nodes == 0)) & (parents[None, :] != nodes[:, None]).all(1)
-        rows = jax.vmap(lambda bits: jnp.flatnonzero(bits, size=length, fill_value=-1))(mask_bits(masks))
+        rows = jax.vmap(lambda bits: jnp.flatnonzero(bits, size=length, fill_value=-1))(
+            mask_bits(masks)
+        )
         rows = only(leaf[:, None], rows)
         return rows[jnp.lexsort((*rows.T[::-1], ~leaf))]
 

@@ -135,7 +135,7 @@ void attend_tile(std::span<const Query> queries, const HeadPages<T>& pages, int6
   for (int64_t row = start; row < extent; row += kPanel) {
     if (cold) pages.prefetch(row + kAhead), pages.prefetch(row + kAhead + kBlock);
     const T* second = pages.key(row + kBlock < extent ? row + kBlock : row);
-    const Weights<T> weights{{pages.key(row), second}, kBlock * kDepth<T>};
+    Weights<T> weights{{pages.key(row), second}, kBlock * kDepth<T>};
     multiply_tile<T, false>(packed, rows, weights, width / kRun, scores + row, stride);
   }
   float totals[kTileRows];

@@ -1,6 +1,6 @@
 // The one inner product of the project: a few rows times a panel of 32 columns.
 //
-// A panel is [inputs / depth][32][depth], where depth is 2 for bf16 and 1 otherwise. Each output is
+// A panel is [inputs / depth][32][depth], where depth is 2 for bf16 and int8, and 1 otherwise. Each output is
 // one chain of multiply-adds in input order, so its bits do not depend on the rows beside it.
 
 constexpr int kPanel = 32, kHalf = 16;
@@ -8,7 +8,7 @@ constexpr int kTileRows = kAccumulators / (kLanes == 16 ? 2 : kHalf / kLanes);
 constexpr int kRun = 16;  // inputs that one row stores consecutively in a tile
 
 template <class W>
-constexpr int kDepth = std::is_same_v<W, BF16> ? 2 : 1;
+constexpr int kDepth = std::is_same_v<W, BF16> || std::is_same_v<W, int8_t> ? 2 : 1;
 
 // How this instruction set multiplies by weights of type W: `kStep` inputs at a time.
 template <class W>
@@ -22,14 +22,14 @@ struct Dot {
   INLINE static Vec weights(const W* from, [[maybe_unused]] int input) {
     if constexpr (std::is_same_v<W, BF16>) {
       const BitVec pairs = read<BitVec>(from);
-      return Vec(input % 2 ? pairs & 0xffff0000 : pairs << 16);
+      return Vec(input % 2 ? high_halves(pairs) : pairs << 16);
     } else {
       return load(from);
     }
   }
 };
 
-#ifdef ISA_HAS_BF16_DOT
+#ifdef ISA_HAS_DOT_PRODUCTS
 template <>
 struct Dot<BF16> {
   using Input = BF16;
@@ -44,14 +44,32 @@ struct Dot<BF16> {
 };
 #endif
 
+// Inputs are int16 here, which spares the outliers that int8 would flatten. Sums are int32 bits.
+template <>
+struct Dot<int8_t> {
+  using Input = int16_t;
+  static constexpr int kStep = 2;
+
+  INLINE static void store_inputs(Input* to, Vec x) {
+    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    const HalfVec integers = __builtin_convertvector(BitVec(x + 0x1.8p23f), HalfVec);
+    std::memcpy(to, &integers, sizeof integers);
+  }
+  INLINE static Vec inputs(const Input* x) { return Vec(read<uint32_t>(x) + BitVec{}); }
+  INLINE static Vec add(Vec sum, Vec x, Vec w) {
+    return Vec(add_pair_products(IntVec(sum), IntVec(x), IntVec(w)));
+  }
+  INLINE static Vec weights(const int8_t* from, int) { return Vec(load_pairs(from)); }
+};
+
 template <class W>
 using Input = typename Dot<W>::Input;
 
 // Writes row `row` of a tile of `rows` rows, laid out as [inputs / kRun][rows][kRun].
 template <class W>
-INLINE void pack_row(Input<W>* tile, int64_t rows, int64_t row, const float* x, int64_t inputs) {
+INLINE void pack_row(Input<W>* tile, int64_t rows, int64_t row, const float* x, int64_t inputs, float gain = 1) {
   for (int64_t k = 0; k < round_up(inputs, kRun); k += kLanes) {
-    Dot<W>::store_inputs(tile + (k / kRun * rows + row) * kRun + k % kRun, load(x + k, inputs - k));
+    Dot<W>::store_inputs(tile + (k / kRun * rows + row) * kRun + k % kRun, gain * load(x + k, inputs - k));
   }
 }
 
@@ -66,7 +84,7 @@ struct Weights {
 };
 
 template <class W, int kRows, int kHalves, bool kPrefetch>
-void multiply_halves(const Input<W>* x, const Weights<W>& weights, int first_half, int64_t runs,
+void multiply_halves(const Input<W>* x, Weights<W>& weights, int first_half, int64_t runs,
                      float* y, int64_t y_stride) {
   constexpr int kPerHalf = kHalf / kLanes, kVectors = kHalves * kPerHalf;
   Vec sums[kRows][kVectors];
@@ -75,12 +93,13 @@ void multiply_halves(const Input<W>* x, const Weights<W>& weights, int first_hal
   }
   const W* from[2] = {weights.halves[first_half], weights.halves[1]};
   const char* upcoming = weights.upcoming;
+  const int64_t step = weights.step, upcoming_step = weights.upcoming_step * kHalves / 2;
   for (const Input<W>* end = x + runs * kRows * kRun; x < end; x += kRows * kRun) {
     _Pragma("GCC unroll 2") for (int k = 0; k < kRun; k += kDepth<W>) {
       if constexpr (kPrefetch) {
         __builtin_prefetch(upcoming, 0, 2);
-        if (sizeof(W) * kDepth<W> == 4) __builtin_prefetch(upcoming + 64, 0, 2);
-        upcoming += weights.upcoming_step;
+        if (kHalves * sizeof(W) * kDepth<W> == 8) __builtin_prefetch(upcoming + 64, 0, 2);
+        upcoming += upcoming_step;
       }
       UNROLL for (int part = 0; part < kDepth<W>; part += Dot<W>::kStep) {
         Vec w[kVectors];
@@ -94,9 +113,10 @@ void multiply_halves(const Input<W>* x, const Weights<W>& weights, int first_hal
         // Else the compiler keeps the words for the next part, and spills a sum to make room.
         if (kAccumulators < 24 && Dot<W>::kStep < kDepth<W>) asm volatile("" : "+r"(from[0]));
       }
-      from[0] += weights.step, from[1] += weights.step;
+      from[0] += step, from[1] += step;
     }
   }
+  weights.upcoming = upcoming;
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) store(y + r * y_stride + v * kLanes, sums[r][v]);
   }
@@ -109,7 +129,7 @@ constexpr bool takes_one_sweep(int64_t rows) {
 
 // y[rows][kPanel] = x · weights.
 template <class W, bool kPrefetch>
-void multiply_tile(const Input<W>* x, int64_t rows, const Weights<W>& weights, int64_t runs, float* y,
+void multiply_tile(const Input<W>* x, int64_t rows, Weights<W>& weights, int64_t runs, float* y,
                    int64_t y_stride) {
   with_constant<kTileRows>(rows, [&](auto constant) {
     constexpr int kRows = constant;
@@ -117,7 +137,7 @@ void multiply_tile(const Input<W>* x, int64_t rows, const Weights<W>& weights, i
       multiply_halves<W, kRows, 2, kPrefetch>(x, weights, 0, runs, y, y_stride);
     } else {
       multiply_halves<W, kRows, 1, kPrefetch>(x, weights, 0, runs, y, y_stride);
-      multiply_halves<W, kRows, 1, false>(x, weights, 1, runs, y + kHalf, y_stride);
+      multiply_halves<W, kRows, 1, kPrefetch>(x, weights, 1, runs, y + kHalf, y_stride);
     }
   });
 }

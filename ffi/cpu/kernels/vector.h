@@ -112,6 +112,43 @@ INLINE HalfVec to_f16(Vec v) {
 }
 #endif
 
+INLINE BitVec high_halves(BitVec words) {
+#if ISA_LANES == 8
+  // With the mask in a register, the GEMM's tile would no longer fit AVX2's sixteen.
+  static constexpr BitVec kMask = BitVec{} + 0xffff0000;
+  asm("vpand %1, %0, %0" : "+x"(words) : "m"(kMask));
+  return words;
+#else
+  return words & 0xffff0000;
+#endif
+}
+
+// sum + a.low * b.low + a.high * b.high, for words that each hold two int16.
+INLINE IntVec add_pair_products(IntVec sum, IntVec a, IntVec b) {
+#ifdef ISA_HAS_DOT_PRODUCTS
+  return IntVec(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+#elif ISA_LANES == 16
+  return sum + IntVec(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif ISA_LANES == 8
+  return sum + IntVec(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  return sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// Pairs of int8, as words that each hold two int16.
+INLINE IntVec load_pairs(const int8_t* from) {
+#if ISA_LANES == 16
+  return IntVec(_mm512_maskz_cvtepi8_epi16(-1, read<__m256i>(from)));
+#elif ISA_LANES == 8
+  return IntVec(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+#else
+  using Bytes = int8_t __attribute__((vector_size(8)));
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  return IntVec(__builtin_convertvector(read<Bytes>(from), Shorts));
+#endif
+}
+
 INLINE HalfVec to_bf16(Vec v) {
   const BitVec bits = BitVec(v), nearest_even = bits + 0x7fff + (bits >> 16 & 1);
   return __builtin_convertvector((v == v ? nearest_even : bits | 0x400000) >> 16, HalfVec);
@@ -120,6 +157,11 @@ INLINE HalfVec to_bf16(Vec v) {
 INLINE Vec load(const float* from) { return read<Vec>(from); }
 INLINE Vec load(const F16* from) { return from_f16(read<HalfVec>(from)); }
 INLINE Vec load(const BF16* from) { return Vec(widen(read<HalfVec>(from)) << 16); }
+
+INLINE Vec load(const int8_t* from) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(read<Bytes>(from), Vec);
+}
 
 template <class T>
 INLINE void store(T* to, Vec v) {

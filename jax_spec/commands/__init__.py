@@ -1,0 +1,1 @@
+"""What the commands of `jax-spec` do, once their flags are parsed."""

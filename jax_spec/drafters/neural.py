@@ -1,0 +1,205 @@
+"""What draft models and heads share: logits as candidates, their workspace rows, and lookup."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float32, Int32
+
+from jax_spec.decode.params import GREEDY_BELOW
+from jax_spec.decode.token import position_keys
+from jax_spec.drafters.growing import Growing, anticipate, merge
+from jax_spec.drafters.interface import Context, Sizes, Verdict
+from jax_spec.drafters.lookup import Lookup, LookupState
+from jax_spec.kernels import noise
+from jax_spec.kernels.select import Logits, read_rows, top_log_probs
+from jax_spec.pytree import only, put, pytree, static, take
+from jax_spec.tree import Candidates, Choices, Frontier, Source
+from jax_spec.workspace import Workspace
+
+PerNode = Int32[Array, "n width"]
+
+SHARPNESS = 1.7
+SPEEDUP = 3.0  # drafting time forgoes tokens at the speculative rate, about this multiple of plain
+
+
+@pytree
+class NeuralState:
+    workspace: Workspace
+    held: Int32[Array, "slots entries"]  # the workspace slot of each entry of the working tree
+    lookup: LookupState | None
+    own: Any
+
+    def release(self, slots: Int32[Array, " n"]) -> "NeuralState":
+        workspace = self.workspace.free(only(slots[:, None] >= 0, take(self.held, slots)))
+        return replace(self, workspace=workspace, held=put(self.held, slots, -1))
+
+    def claim(
+        self,
+        slots: Int32[Array, " n"],
+        entries: Int32[Array, " width"],
+        wanted: Bool[Array, "n width"],
+    ) -> tuple["NeuralState", PerNode]:
+        """The workspace slots of these entries, allocated where they have none yet."""
+        rows = only(wanted, slots[:, None])
+        before = self.held[rows, entries]
+        workspace, fresh = self.workspace.allocate((rows >= 0) & (before < 0))
+        held = self.held.at[only(fresh >= 0, rows), entries].set(
+            fresh, mode="drop", wrap_negative_indices=False
+        )
+        return replace(self, workspace=workspace, held=held), only(
+            rows >= 0, jnp.maximum(before, fresh)
+        )
+
+
+@pytree
+class Neural(Growing):
+    """A network that gives logits for frontier nodes. Subclasses define `predict`."""
+
+    lookup: Lookup | None  # a second source for the same tree
+    choices: Choices | None = static()
+    levels: int = static()  # the deepest level that the network drafts
+    width: int = static()
+    children: int = static()  # candidates that it offers per node
+
+    @property
+    def depth(self) -> int:  # type: ignore[override]
+        return max(self.levels, self.lookup.depth if self.lookup else 0)
+
+    @property
+    def fanout(self) -> int:  # type: ignore[override]
+        return self.children + (self.lookup.fanout if self.lookup else 0)
+
+    @property
+    def entries(self) -> int:
+        return 1 + (self.levels - 1) * self.width
+
+    @property
+    def vocabulary(self) -> Int32[Array, " draft_vocab"] | None:
+        """The target's id for each logit, if they differ."""
+        return None
+
+    def start(self, sizes: Sizes, own: Any = (), hidden_size: int = 0) -> NeuralState:
+        if sizes.sampled and self.choices and self.choices.skips_ranks:
+            raise ValueError("rejection sampling needs choices whose ranks have no gaps")
+        slots = sizes.layout.slots
+        workspace = Workspace.init(
+            slots * self.entries,
+            vocab_size=sizes.vocab_size * sizes.sampled,
+            hidden_size=hidden_size,
+        )
+        return NeuralState(
+            workspace,
+            jnp.full((slots, self.entries), -1, jnp.int32),
+            self.lookup and self.lookup.init(sizes),
+            own,
+        )
+
+    def workspace(self, state: NeuralState) -> Workspace:
+        return state.workspace
+
+    def reset(self, state: NeuralState, slots: Int32[Array, " n"]) -> NeuralState:
+        return replace(
+            state.release(slots), lookup=self.lookup and self.lookup.reset(state.lookup, slots)
+        )  # type: ignore[arg-type]
+
+    def commit(self, state: NeuralState, verdict: Verdict, context: Context) -> NeuralState:
+        lookup = self.lookup and self.lookup.commit(state.lookup, verdict, context)  # type: ignore[arg-type]
+        return replace(state.release(context.slots), lookup=lookup)
+
+    def predict(
+        self, state: NeuralState, context: Context, frontier: Frontier, wanted: Bool[Array, " n"]
+    ) -> tuple[NeuralState, Logits, PerNode]:
+        """Logits, and each frontier node's row in them, or -1. Unwanted requests should cost nothing."""
+        raise NotImplementedError
+
+    def prospect(self, frontier: Frontier, copied: Float32[Array, "n width"]) -> Float32[Array, ""]:
+        """The tokens that a pass might gain, given the chance that lookup continues each node."""
+        return frontier.probs.sum()
+
+    def expand(
+        self, state: NeuralState, context: Context, frontier: Frontier
+    ) -> tuple[NeuralState, Candidates]:
+        copied, covered = None, jnp.zeros_like(frontier.probs)
+        if self.lookup and state.lookup:
+            _, copied = self.lookup.expand(state.lookup, context, frontier)
+            covered = context.calibration.correct(copied, context.decode, context.slots).probs.max(
+                -1
+            )
+        # Drawn children must not decide whether their elders get children: that would bias them.
+        pays = context.sizes.sampled | (
+            self.prospect(frontier, covered) * (1 - context.floor) >= SPEEDUP * context.pass_cost
+        )
+        wanted = pays & (frontier.level < self.levels) & (frontier.probs[:, 0] > 0)
+        state, logits, rows = self.predict(state, context, frontier, wanted)
+        rows = only(wanted[:, None] & (frontier.probs > 0), rows)
+
+        found = self._likeliest(context, frontier, logits, rows)
+        if not context.sizes.sampled:
+            return state, merge(found, copied) if copied else found
+        state, drawn = self._draw(state, context, frontier, logits, rows)
+        greedy = take(context.decode.settings.temperature, context.slots) < GREEDY_BELOW
+        found = jax.tree.map(
+            lambda best, drawn: jnp.where(greedy[:, None, None], best, drawn), found, drawn
+        )
+        return state, found.beside(copied) if copied else found
+
+    def _columns(self, context: Context, logits: Logits) -> int:
+        return min(logits.shape[1], context.sizes.vocab_size)
+
+    def _likeliest(
+        self, context: Context, frontier: Frontier, logits: Logits, rows: PerNode
+    ) -> Candidates:
+        log_probs, tokens = top_log_probs(
+            logits, rows.ravel(), self.children, self._columns(context, logits)
+        )
+        if self.vocabulary is not None:
+            tokens = only(tokens >= 0, take(self.vocabulary, tokens))
+        tokens, probs = (x.reshape(*rows.shape, -1) for x in (tokens, jnp.exp(log_probs)))
+        return Candidates.of(
+            tokens, anticipate(context, frontier.level, tokens, probs, SHARPNESS), Source.MODEL
+        )
+
+    def _draw(
+        self,
+        state: NeuralState,
+        context: Context,
+        frontier: Frontier,
+        logits: Logits,
+        rows: PerNode,
+    ) -> tuple[NeuralState, Candidates]:
+        """Children drawn without replacement, scored by rank so that no draw decides its own fate."""
+        vocab, columns = context.sizes.vocab_size, self._columns(context, logits)
+        temperature = jnp.maximum(
+            take(context.decode.settings.temperature, context.slots), GREEDY_BELOW
+        )
+        own = (
+            read_rows(logits, rows.ravel(), columns).reshape(*rows.shape, -1)
+            / temperature[:, None, None]
+        )
+        ids = jnp.arange(columns) if self.vocabulary is None else self.vocabulary
+        q = jnp.zeros((*rows.shape, vocab)).at[..., ids].set(jax.nn.softmax(own))
+        state, slots = state.claim(context.slots, frontier.entries, rows >= 0)
+        state = replace(state, workspace=state.workspace.scatter_probs(slots, q))
+
+        # Noise of its own for every node: sharing the target's would bias the ratio test.
+        keys = noise.fold(
+            position_keys(context.decode, context.slots)[:, None], frontier.entries[None, :]
+        )
+        scores, tokens = lax.top_k(
+            jnp.log(q) + noise.gumbel(keys, jnp.arange(vocab)), min(self.children, vocab)
+        )
+        tokens = only((scores > -jnp.inf) & (slots >= 0)[..., None], tokens)
+        tokens = jnp.pad(
+            tokens, [(0, 0), (0, 0), (0, self.children - tokens.shape[2])], constant_values=-1
+        )
+        priors = jnp.broadcast_to(
+            np.float32(0.6 / np.arange(1, self.children + 1) ** 2), tokens.shape
+        )
+        return state, replace(
+            Candidates.of(tokens, priors, Source.MODEL),
+            drawn_from=jnp.broadcast_to(slots[..., None], tokens.shape),
+        )

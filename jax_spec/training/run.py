@@ -1,0 +1,155 @@
+"""A whole training run, from prompts to a saved head, that resumes after an interruption."""
+
+import functools
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_spec.decode import SamplingParams
+from jax_spec.engine import Engine
+from jax_spec.training import examples, head, objective
+from jax_spec.training.examples import Examples
+
+COMPLETIONS_PER_SHARD = 512
+SECONDS_PER_CHECKPOINT = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    samples: int = 12  # completions per prompt
+    max_tokens: int = 160
+    temperature: float = 0.7
+    draft_vocab_size: int = 8192
+    updates: int = 1000
+    batch: int = 4
+    length: int = 384
+    steps: int = 3  # how deep drafting is imitated
+    learning_rate: float = 3e-3
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not (value >= 0 if name in ("seed", "temperature") else value > 0):
+                raise ValueError(f"{name} must be positive, not {value}")
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str
+    done: int
+    total: int
+    loss: float | None = None
+    acceptance: tuple[float, ...] = ()  # by drafting step, on the last batches
+
+
+def _save_arrays(path: Path, arrays: Sequence[Any]) -> None:
+    with (partial := path.with_suffix(".partial")).open("wb") as file:
+        np.savez(file, *arrays)
+    partial.replace(path)
+
+
+def _claim(work: Path, output: Path, identity: object) -> None:
+    """Make the work folder, or make sure that it is this very run's."""
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise ValueError(f"{output} already exists: choose another output")
+    digest, stamp = hashlib.sha256(json.dumps(identity).encode()).hexdigest(), work / "run.sha256"
+    work.mkdir(parents=True, exist_ok=True)
+    if not any(work.iterdir()):
+        stamp.write_text(digest)
+    if not (stamp.exists() and stamp.read_text() == digest):
+        raise ValueError(
+            f"{work} belongs to another run: repeat that one, delete the folder, or choose another output"
+        )
+
+
+def _shard(folder: Path, make: Callable[[], Examples]) -> Examples:
+    """Made once, then mapped from disk, so that the examples need not fit in memory."""
+    names = [field.name for field in fields(Examples)]
+    if not folder.exists():
+        made = make()
+        (partial := folder.with_suffix(".partial")).mkdir(exist_ok=True)
+        for name in names:
+            np.save(partial / name, getattr(made, name))
+        partial.rename(folder)
+    shard = Examples(*(np.load(folder / f"{name}.npy", "r") for name in names))
+    return replace(shard, hidden=shard.hidden.view(jnp.bfloat16))
+
+
+def train(
+    engine: Engine, prompts: Sequence[Any], output: Path, recipe: Recipe, target_name: str = ""
+) -> Iterator[Progress]:
+    """Train a head on the Engine's own answers, and save it in `output`. Yields as it goes."""
+    target, work = engine.config, output.with_name(f"{output.name}.unfinished")
+    size = min(recipe.draft_vocab_size, target.vocab_size)
+    config, prompts = head.head_config(target, size), [engine.encode(prompt) for prompt in prompts]
+    _claim(work, output, [target_name, repr(target), prompts, asdict(recipe)])
+
+    def answer(first: int, group: Sequence[list[int]]) -> Examples:
+        params = SamplingParams(
+            n=recipe.samples, max_tokens=recipe.max_tokens, temperature=recipe.temperature
+        )
+        done = engine.generate(
+            group,
+            [
+                replace(params, seed=recipe.seed * len(prompts) + first + i)
+                for i in range(len(group))
+            ],
+        )
+        return examples.read(
+            engine.model, config.taps, (out.prompt_token_ids + out.token_ids for out in done)
+        )
+
+    shards, per_shard = [], max(1, COMPLETIONS_PER_SHARD // recipe.samples)
+    for first in range(0, len(prompts), per_shard):
+        yield Progress("generating", first, len(prompts))
+        shards.append(
+            _shard(
+                work / f"examples-{first}",
+                functools.partial(answer, first, prompts[first : first + per_shard]),
+            )
+        )
+    yield Progress("generating", len(prompts), len(prompts))
+    engine.sleep()
+
+    counts = np.sum([np.bincount(shard.best, minlength=target.vocab_size) for shard in shards], 0)
+    teacher = objective.Teacher.of(target, engine.params, head.frequent_tokens(counts, size))
+    transform = objective.optimizer(recipe.learning_rate, recipe.updates)
+    params: Any = head.init(config, teacher, jax.random.key(recipe.seed))
+    done, state, checkpoint = 0, transform.init(params), work / "checkpoint.npz"
+    if checkpoint.exists():
+        with np.load(checkpoint) as saved:
+            done, params, state = jax.tree.structure((done, params, state)).unflatten(
+                saved.values()
+            )
+
+    update = jax.jit(functools.partial(objective.update, config, transform, steps=recipe.steps))
+    saved_at, average = time.monotonic(), None
+    for step in range(int(done), recipe.updates):
+        batch = examples.sample(
+            shards,
+            np.random.default_rng([recipe.seed, step]),
+            recipe.batch,
+            recipe.length + recipe.steps,
+        )
+        params, state, value, accuracies = update(params, state, teacher, batch)
+        if not np.isfinite(value):
+            raise ValueError(f"the loss became {value} at update {step}: lower the learning rate")
+        latest = np.append(value, accuracies)
+        average = latest if average is None else 0.9 * average + 0.1 * latest
+        if time.monotonic() - saved_at > SECONDS_PER_CHECKPOINT:
+            _save_arrays(checkpoint, jax.tree.leaves((step + 1, params, state)))
+            saved_at = time.monotonic()
+        yield Progress(
+            "training", step + 1, recipe.updates, float(average[0]), tuple(average[1:].tolist())
+        )
+    head.save(output, target, params, teacher.token_ids, target_name)
+    shutil.rmtree(work)

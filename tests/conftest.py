@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+from support import small_engine, write_model
+
+from jax_spec import kernels
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=kernels.instruction_sets())
+def isa(request):
+    """Repeats a test on each instruction set that this machine has."""
+    with kernels.instruction_set(request.param):
+        yield request.param
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("models") / "tiny model")
+
+
+@pytest.fixture(scope="session")
+def plain(folder):
+    return small_engine(folder, draft=None, prefix_caching=False)
+
+
+@pytest.fixture(scope="session")
+def lookup(folder):
+    return small_engine(folder)

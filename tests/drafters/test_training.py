@@ -1,0 +1,108 @@
+import itertools
+import json
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from support import random_prompts, small_engine
+
+from jax_spec import SamplingParams, training
+from jax_spec.training import run
+
+RECIPE = training.Recipe(
+    samples=8,
+    max_tokens=40,
+    temperature=0.3,
+    draft_vocab_size=200,
+    updates=150,
+    batch=4,
+    length=48,
+    steps=2,
+    learning_rate=2e-2,
+)
+PROMPTS = random_prompts(np.random.default_rng(0), 12, longest=20)
+UNSEEN = random_prompts(np.random.default_rng(1), 8, longest=60)
+GREEDY = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def trained(plain, tmp_path_factory):
+    output = tmp_path_factory.mktemp("training") / "head"
+    return output, list(training.train(plain, PROMPTS, output, RECIPE))
+
+
+def test_the_head_learns_and_leaves_only_itself(trained):
+    output, progress = trained
+    first, *_, last = (now for now in progress if now.stage == "training")
+    assert last.acceptance[0] > first.acceptance[0] + 0.3
+    assert sorted(path.name for path in output.parent.rglob("*")) == [
+        "config.json",
+        "head",
+        "model.safetensors",
+    ]
+    assert json.loads((output / "config.json").read_text())["speculators_model_type"] == "eagle3"
+
+
+def test_acceptance_is_the_same_in_training_and_in_the_engine_however_chunked(
+    trained, folder, plain
+):
+    output, options = (
+        trained[0],
+        {"draft_options": {"choices": [[0], [0, 0]]}, "tree_size": None, "slots": 1},
+    )
+    whole, chunked = (
+        small_engine(folder, draft=output, token_budget=budget, **options).generate(UNSEEN, GREEDY)
+        for budget in (64, 5)
+    )
+    assert [out.steps for out in whole] == [out.steps for out in chunked]
+
+    params = load_file(output / "model.safetensors")
+    token_ids = np.flatnonzero(params.pop("t2d"))
+    assert (token_ids == np.arange(200) + params.pop("d2t")).all()
+    config, teacher = (
+        training.head_config(plain.config, 200),
+        training.Teacher.of(plain.config, plain.params, token_ids),
+    )
+    unrolled, steps = jax.jit(training.unrolled_logits, static_argnums=(0, 4)), 0
+    for out in whole:
+        text = out.prompt_token_ids + out.token_ids
+        examples = training.read(plain.model, config.taps, [text + [0] * (110 - len(text))])
+        guesses = token_ids[
+            np.argmax(
+                unrolled(config, params, teacher, jax.tree.map(lambda x: x[None], examples), 2), -1
+            )[:, 0]
+        ]
+        root, steps = len(out.prompt_token_ids), steps + 1
+        while root < len(text) - 1:
+            first, second = (
+                root + 1 + j < len(text) and guesses[j, root - 1] == text[root + 1 + j]
+                for j in range(2)
+            )
+            root, steps = root + 1 + first + (first and second), steps + 1
+    assert steps < 0.75 * 40 * len(UNSEEN)
+    assert sum(out.steps for out in whole) == pytest.approx(
+        steps, rel=0.04
+    )  # the Engine's head is int8
+
+
+def test_an_interrupted_run_resumes_to_the_same_head(trained, plain, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "SECONDS_PER_CHECKPOINT", 0)
+    list(itertools.islice(training.train(plain, PROMPTS, tmp_path / "head", RECIPE), 9))
+    assert not (tmp_path / "head").exists()
+    with pytest.raises(ValueError, match="another run"):
+        next(training.train(plain, PROMPTS, tmp_path / "head", replace(RECIPE, seed=1)))
+
+    monkeypatch.undo()
+    resumed = [
+        now.done
+        for now in training.train(plain, PROMPTS, tmp_path / "head", RECIPE)
+        if now.stage == "training"
+    ]
+    assert resumed[0] == 8
+    assert (tmp_path / "head/model.safetensors").read_bytes() == (
+        trained[0] / "model.safetensors"
+    ).read_bytes()
+    with pytest.raises(ValueError, match="already exists"):
+        next(training.train(plain, PROMPTS, tmp_path / "head", RECIPE))

@@ -1,0 +1,125 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from support import TINY, exactly, small_engine, tiny
+
+from jax_spec import Engine, SamplingParams
+
+
+@pytest.fixture
+def copy(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ("", "prompt 1: the prompt is empty"),
+        ([], "empty"),
+        ([1] * 160, "160 tokens"),
+        ("x" * 10**7, "characters"),
+        ([264], "264, not a token id"),
+        ([-1], "not a token id"),
+        ([1.5], "not a token id"),
+        (7, "a prompt is text"),
+        ("\ud800", "not valid Unicode"),
+        ([{"content": "hi"}], "role"),
+        ([{"role": "user", "content": 5}], "must be text"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_a_bad_prompt_is_refused_and_the_engine_keeps_working(lookup, prompt, message):
+    with pytest.raises(ValueError, match=message):
+        lookup.generate(["fine", prompt])
+    assert not lookup.busy
+    assert len(lookup.generate([[1] * 159])[0].token_ids) == 1
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"max_len": 161},
+        {"tree_size": 0},
+        {"tree_size": 999},
+        {"dtype": "int8"},
+        {"verify": "hope"},
+        {"slots": 0},
+        {"cache_bytes": 10},
+        {"draft": 5},
+        {"seed": "x"},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_refused_by_name(folder, option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        Engine.from_pretrained(folder, **option)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": "linear"}, "wrong type"),
+        ({"hidden_act": "relu"}, "relu"),
+        ({"hidden_size": -4}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "must divide"),
+        ({"num_hidden_layers": 4}, "lack tensors: model.layers.3"),
+        ({"num_hidden_layers": 2}, "unknown tensors: model.layers.2"),
+        ({"intermediate_size": 64}, "gate_proj.weight has shape"),
+        ({"intermediate_size": 2**24, "hidden_size": 2**16}, r"weights need \d+\.\d+ GiB"),
+    ],
+    ids=str,
+)
+def test_an_unsupported_config_is_refused_by_name(copy, change, message):
+    (copy / "config.json").write_text(json.dumps(TINY | change))
+    with pytest.raises(ValueError, match=message):
+        Engine.from_pretrained(copy)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors", "tokenizer.json", "generation_config.json"]
+)
+def test_a_truncated_file_is_named(copy, name):
+    (copy / name).write_bytes((copy / name).read_bytes()[:-9])
+    with pytest.raises(ValueError, match=f"{name} is (missing or )?damaged"):
+        Engine.from_pretrained(copy)
+
+
+def test_an_unknown_model_is_named(tmp_path):
+    with pytest.raises(ValueError, match="nowhere' is not a folder"):
+        Engine.from_pretrained(tmp_path / "nowhere")
+    with pytest.raises(ValueError, match=r"has no config\.json"):
+        Engine.from_pretrained(tmp_path)
+
+
+def test_shards_load_through_symlinks_and_only_from_their_folder(copy, tmp_path, lookup):
+    (copy / "model.safetensors").unlink()
+    params = tiny()[1] | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(5, np.float32)}
+    shards = {name: f"model-{i % 2}.safetensors" for i, name in enumerate(params)}
+    for shard in set(shards.values()):
+        save_file(
+            {name: params[name] for name in shards if shards[name] == shard}, tmp_path / shard
+        )
+        (copy / shard).symlink_to(tmp_path / shard)
+    index, seeded = copy / "model.safetensors.index.json", SamplingParams(seed=0)
+    index.write_text(json.dumps({"weight_map": shards}))
+    assert exactly(small_engine(copy).generate(["hi"], seeded)) == exactly(
+        lookup.generate(["hi"], seeded)
+    )
+
+    index.write_text(
+        json.dumps({"weight_map": {name: f"../{shard}" for name, shard in shards.items()}})
+    )
+    with pytest.raises(ValueError, match="outside its folder"):
+        small_engine(copy)
+
+
+def test_a_request_that_the_cache_cannot_hold_is_refused_at_once(folder):
+    engine = small_engine(folder, cache_bytes=2 * 3 * 2 * 2 * 16 * 16 * 2)
+    with pytest.raises(ValueError, match="48 tokens of cache, and there is room for 32"):
+        engine.add([1] * 20, SamplingParams(max_tokens=20))
