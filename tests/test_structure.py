@@ -9,7 +9,24 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["pytree", "kernels", "workspace", "tree", "decode", "ragged", "balance", "models", "verify", "drafters", "speculate", "checks", "engine", "training", "commands", "cli"]
+LAYERS = [
+    "pytree",
+    "kernels",
+    "workspace",
+    "tree",
+    "decode",
+    "ragged",
+    "balance",
+    "models",
+    "verify",
+    "drafters",
+    "speculate",
+    "checks",
+    "engine",
+    "training",
+    "commands",
+    "cli",
+]
 
 
 def imported(path):

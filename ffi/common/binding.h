@@ -37,7 +37,8 @@ class Call {
   Array<T, Rank> next(Array<T, Rank> array) {
     const ffi::AnyBuffer buffer = std::is_const_v<T> ? operand() : result();
     if (buffer.element_type() == ffi::U8) return array;  // stands for None
-    if (buffer.dimensions().size() != Rank) throw std::invalid_argument("a buffer has the wrong rank");
+    if (buffer.dimensions().size() != Rank)
+      throw std::invalid_argument("a buffer has the wrong rank");
     if (!holds<std::remove_const_t<T>>(buffer.element_type())) {
       throw std::invalid_argument("a buffer has the wrong dtype");
     }

@@ -13,7 +13,8 @@ JAX_SPEC_SHARED void compact_elements(Team team, Out<Element, 5> pages, In<int32
     auto block_of = [&, size = block_size](int64_t row) -> int64_t {
       return within(row, tables.shape[1] * size) ? tables(seq, row / size) : -1;
     };
-    // A path ascends, so no move overwrites a later source, as long as each member keeps its strips.
+    // A path ascends, so no move overwrites a later source, as long as each member keeps its
+    // strips.
     for (int64_t depth = 0; depth < path.shape[1]; ++depth) {
       if (path(seq, depth) <= depth) continue;
       const int64_t from = int64_t{base(seq)} + path(seq, depth), to = base(seq) + depth;

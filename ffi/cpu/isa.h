@@ -11,20 +11,20 @@ using Floats = In<float, 1>;
 enum class Gate : int32_t { kNone, kSilu, kGelu };
 
 struct Kernels {
-  void (*linear)(In<float, 2> x, In<void, 4> panels, Floats units, Floats bias, In<float, 2> residual,
-                 int32_t live_rows, int32_t features, Gate gate, float scale, float cap,
-                 Out<float, 2> y);
-  void (*embed)(In<void, 4> panels, Floats units, Ints tokens, int32_t live_rows, int32_t features, float scale,
-                Out<float, 2> y);
-  void (*rms_norm)(In<float, 2> x, Floats scale, Ints rows, In<float, 2> residual, int32_t live_rows, float eps,
-                   Out<float, 2> y);
+  void (*linear)(In<float, 2> x, In<void, 4> panels, Floats units, Floats bias,
+                 In<float, 2> residual, int32_t live_rows, int32_t features, Gate gate, float scale,
+                 float cap, Out<float, 2> y);
+  void (*embed)(In<void, 4> panels, Floats units, Ints tokens, int32_t live_rows, int32_t features,
+                float scale, Out<float, 2> y);
+  void (*rms_norm)(In<float, 2> x, Floats scale, Ints rows, In<float, 2> residual,
+                   int32_t live_rows, float eps, Out<float, 2> y);
   void (*append_kv)(In<void, 5>, In<void, 5>, In<float, 2> qkv, In<float, 3> rotations, Ints cells,
-                    In<float, 2> head_norms, int32_t layer, int32_t q_heads, float eps, Out<void, 5> keys, Out<void, 5> values,
-                    Out<float, 2> queries);
+                    In<float, 2> head_norms, int32_t layer, int32_t q_heads, float eps,
+                    Out<void, 5> keys, Out<void, 5> values, Out<float, 2> queries);
   void (*attend)(In<float, 2> queries, In<void, 5> keys, In<void, 5> values, In<int32_t, 2> tables,
                  Ints seq, Ints q_start, Ints q_len, Ints total_extent, Ints prefix,
-                 In<int32_t, 2> masks, int32_t layer, int32_t q_heads, int32_t q_block, float scale, float cap, int32_t window,
-                 Out<float, 2> y);
+                 In<int32_t, 2> masks, int32_t layer, int32_t q_heads, int32_t q_block, float scale,
+                 float cap, int32_t window, Out<float, 2> y);
   void (*penalize)(In<void, 2> logits, Ints rows, In<int32_t, 2> ids, Ints slots, Ints lengths,
                    Ints prompt_lengths, Floats repetition, Floats presence, Floats frequency,
                    Ints ngram_size, In<int32_t, 2> edit_ids, In<float, 2> edits, int32_t vocab_size,

@@ -45,8 +45,9 @@ namespace {
 // clang-format on
 }  // namespace
 
-extern const Kernels kKernels{linear,   embed, rms_norm,    append_kv, attend,      penalize,
-                              truncate, draw,  log_sum_exp, top_k,     read_memory, multiply_registers};
+extern const Kernels kKernels{linear,      embed,    rms_norm,    append_kv,
+                              attend,      penalize, truncate,    draw,
+                              log_sum_exp, top_k,    read_memory, multiply_registers};
 
 }  // namespace jax_spec::ISA
 

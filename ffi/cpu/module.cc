@@ -29,7 +29,8 @@ std::vector<InstructionSet> detect() {
   sets.push_back({"avx2", &avx2::kKernels});
   if (!(HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return sets;
   sets.push_back({"avx512", &avx512::kKernels});
-  if (HAS("avx512bf16") && HAS("avx512vnni")) sets.push_back({"avx512_bf16", &avx512_bf16::kKernels});
+  if (HAS("avx512bf16") && HAS("avx512vnni"))
+    sets.push_back({"avx512_bf16", &avx512_bf16::kKernels});
 #endif
   return sets;
 }

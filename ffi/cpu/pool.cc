@@ -35,7 +35,9 @@ bool spin_until(Done done) {
 // One thread's share of the tasks. Its owner takes from the front and others steal from the back.
 class alignas(128) Share {
  public:
-  void assign(uint32_t begin, uint32_t end) { range_.store({begin, end}, std::memory_order_release); }
+  void assign(uint32_t begin, uint32_t end) {
+    range_.store({begin, end}, std::memory_order_release);
+  }
 
   int64_t take(bool steal) {
     for (Range range = range_.load(); range.begin < range.end;) {

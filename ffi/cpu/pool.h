@@ -8,12 +8,15 @@ namespace jax_spec {
 
 int thread_count();
 
-void run_tasks(int64_t count, void (*task)(const void* context, int64_t index), const void* context);
+void run_tasks(int64_t count, void (*task)(const void* context, int64_t index),
+               const void* context);
 
-// Runs `body(i)` for each i in [0, count). A thread takes consecutive indices for as long as it can.
+// Runs `body(i)` for each i in [0, count). A thread takes consecutive indices for as long as it
+// can.
 template <class Body>
 void parallel_for(int64_t count, const Body& body) {
-  run_tasks(count, [](const void* body, int64_t i) { (*static_cast<const Body*>(body))(i); }, &body);
+  run_tasks(
+      count, [](const void* body, int64_t i) { (*static_cast<const Body*>(body))(i); }, &body);
 }
 
 }  // namespace jax_spec

@@ -129,7 +129,9 @@ def optimizer(learning_rate: float, updates: int) -> optax.GradientTransformatio
 
     def matrices(params: Params) -> dict[str, Any]:
         hidden = optax.contrib.MuonDimensionNumbers()
-        return {name: hidden if name.endswith(("proj.weight", "fc.weight")) else None for name in params}
+        return {
+            name: hidden if name.endswith(("proj.weight", "fc.weight")) else None for name in params
+        }
 
     muon = optax.contrib.muon(
         schedule,

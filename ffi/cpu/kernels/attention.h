@@ -91,7 +91,8 @@ struct Softmax {
   // Turns scores by cache row into unnormalised weights by position, from `start` on.
   // Returns their sum.
   float weigh(float* scores, int64_t start, const Sight& sight) const {
-    const int64_t length = sight.for_each_masked([&](int64_t to, int64_t row) { scores[to] = scores[row]; });
+    const int64_t length =
+        sight.for_each_masked([&](int64_t to, int64_t row) { scores[to] = scores[row]; });
     for (int64_t i = start; i < length; i += kLanes) {
       const Vec score = load(scores + i) * scale;
       store(scores + i, cap > 0 ? soft_cap(score, cap) : score);
@@ -146,7 +147,8 @@ void attend_tile(std::span<const Query> queries, const HeadPages<T>& pages, int6
   std::fill_n(sums, rows * width, 0.0f);
   for (int64_t row = start; row < shared; row += kBlock) {
     if (cold) pages.prefetch(round_up(extent, kBlock) + row + kAhead);
-    mix(rows, scores + row, stride, pages.value(row), std::min<int64_t>(kBlock, shared - row), width, sums);
+    mix(rows, scores + row, stride, pages.value(row), std::min<int64_t>(kBlock, shared - row),
+        width, sums);
   }
   for (int64_t r = 0; r < rows; ++r) {
     float* sum = sums + r * width;
@@ -163,8 +165,8 @@ void attend_tile(std::span<const Query> queries, const HeadPages<T>& pages, int6
 
 void attend(In<float, 2> queries, In<void, 5> keys, In<void, 5> values, In<int32_t, 2> tables,
             Ints seq, Ints q_start, Ints q_len, Ints total_extent, Ints prefix,
-            In<int32_t, 2> masks, int32_t layer, int32_t q_heads, int32_t /*q_block*/, float scale, float cap, int32_t window,
-            Out<float, 2> y) {
+            In<int32_t, 2> masks, int32_t layer, int32_t q_heads, int32_t /*q_block*/, float scale,
+            float cap, int32_t window, Out<float, 2> y) {
   const int64_t kv_heads = values.shape[2], group = q_heads / kv_heads;
   const int64_t head_size = queries.shape[1] / q_heads;
   if (!within(layer, values.shape[0])) throw std::invalid_argument("the cache has no such layer");
@@ -178,17 +180,20 @@ void attend(In<float, 2> queries, In<void, 5> keys, In<void, 5> values, In<int32
       const int64_t head = task / atoms, atom = task % atoms;
       if (!within(seq(atom), tables.shape[0]) || !within(q_start(atom), y.shape[0])) return;
       const int64_t extent = clip(total_extent(atom), 0, tables.shape[1] * kBlock);
-      const HeadPages<T> pages{keys.as<const T>(), values.as<const T>(), tables.at(seq(atom)), layer, head, extent};
+      const HeadPages<T> pages{
+          keys.as<const T>(), values.as<const T>(), tables.at(seq(atom)), layer, head, extent};
       const Tiling tiles{clip(q_len(atom), 0, y.shape[0] - q_start(atom)) * group};
       for (int64_t tile = 0; tile < tiles.count; ++tile) {
         Query tile_queries[kTileRows];
         for (int64_t r = 0; r < tiles.height(tile); ++r) {
           const int64_t index = tiles.first(tile) + r, row = q_start(atom) + index / group;
           const int64_t column = (head * group + index % group) * head_size;
-          const Sight sight{clip(prefix(row), 0, extent), extent, {masks.at(row), masks.at(row + 1)}};
+          const Sight sight{
+              clip(prefix(row), 0, extent), extent, {masks.at(row), masks.at(row + 1)}};
           tile_queries[r] = {queries.at(row, column), y.at(row, column), sight};
         }
-        attend_tile<T>({tile_queries, size_t(tiles.height(tile))}, pages, head_size, softmax, tile == 0);
+        attend_tile<T>({tile_queries, size_t(tiles.height(tile))}, pages, head_size, softmax,
+                       tile == 0);
       }
     });
   });

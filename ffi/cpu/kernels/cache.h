@@ -1,8 +1,8 @@
 // Rotates queries and keys, and writes keys and values to their pages.
 //
 // Keys are [layers, blocks, heads * width / depth, 16, depth], so that a block's keys of one head
-// form half a panel. Values are [layers, blocks, heads, 16, width]. `width` is the head size, rounded up
-// to 16.
+// form half a panel. Values are [layers, blocks, heads, 16, width]. `width` is the head size,
+// rounded up to 16.
 
 constexpr int kBlock = kHalf;
 
@@ -28,8 +28,8 @@ void write_key(const float* key, int64_t size, T* column) {
 }
 
 void append_kv(In<void, 5>, In<void, 5>, In<float, 2> qkv, In<float, 3> rotations, Ints cells,
-               In<float, 2> head_norms, int32_t layer, int32_t q_heads, float eps, Out<void, 5> keys, Out<void, 5> values,
-               Out<float, 2> queries) {
+               In<float, 2> head_norms, int32_t layer, int32_t q_heads, float eps,
+               Out<void, 5> keys, Out<void, 5> values, Out<float, 2> queries) {
   const int64_t kv_heads = values.shape[2], width = values.shape[4];
   const int64_t half = rotations.shape[2], size = 2 * half;
   if (!within(layer, values.shape[0])) throw std::invalid_argument("the cache has no such layer");

@@ -36,7 +36,8 @@ struct Epilogue {
     auto biased = [&](int i) {
       Vec sum = load(sums + i);
       if (units) {
-        sum = __builtin_convertvector(IntVec(sum), Vec) * row_unit * load(units.at(panel * kPanel + i));
+        sum = __builtin_convertvector(IntVec(sum), Vec) * row_unit *
+              load(units.at(panel * kPanel + i));
       }
       return bias ? sum + load(bias.at(panel * kPanel + i)) : sum;
     };
@@ -67,22 +68,27 @@ void multiply_rows(In<float, 2> x, int64_t first_row, Tiling tiles, In<W, 4> pan
 
   // A lone sweep fetches just ahead of itself. Several sweeps share the fetching of the next panel.
   constexpr int64_t kStep = kPanel * kDepth<W>, kStepBytes = kStep * sizeof(W);
-  const int64_t distance = tiles.count == 1 && takes_one_sweep(tiles.rows) ? 16384 : panels.shape[1] * kStepBytes;
+  const int64_t distance =
+      tiles.count == 1 && takes_one_sweep(tiles.rows) ? 16384 : panels.shape[1] * kStepBytes;
   parallel_for(panels.shape[0], [&](int64_t panel) {
     const W* start = panels.at(panel);
-    Weights<W> weights{{start, start + kStep / 2}, kStep, reinterpret_cast<const char*>(start) + distance,
+    Weights<W> weights{{start, start + kStep / 2},
+                       kStep,
+                       reinterpret_cast<const char*>(start) + distance,
                        round_up(ceil_div(kStepBytes, tiles.count), 2)};
     alignas(64) float sums[kTileRows][kPanel];
     for (int64_t tile = 0; tile < tiles.count; ++tile) {
       const int64_t first = tiles.first(tile), height = tiles.height(tile);
       multiply_tile<W, true>(packed + first * inputs, height, weights, runs, sums[0], kPanel);
-      for (int64_t r = 0; r < height; ++r) epilogue.write(sums[r], row_units[first + r], first_row + first + r, panel);
+      for (int64_t r = 0; r < height; ++r)
+        epilogue.write(sums[r], row_units[first + r], first_row + first + r, panel);
     }
   });
 }
 
 void linear(In<float, 2> x, In<void, 4> panels, Floats units, Floats bias, In<float, 2> residual,
-            int32_t live_rows, int32_t /*features*/, Gate gate, float scale, float cap, Out<float, 2> y) {
+            int32_t live_rows, int32_t /*features*/, Gate gate, float scale, float cap,
+            Out<float, 2> y) {
   constexpr int64_t kRowsPerSweep = 512;  // bounds the packed rows, which every panel reads again
   const int64_t rows = clip(live_rows, 0, x.shape[0]);
   with_weight_type(panels.dtype, [&]<class W>(W) {
@@ -93,7 +99,8 @@ void linear(In<float, 2> x, In<void, 4> panels, Floats units, Floats bias, In<fl
   });
 }
 
-void embed(In<void, 4> panels, Floats units, Ints tokens, int32_t live_rows, int32_t features, float scale, Out<float, 2> y) {
+void embed(In<void, 4> panels, Floats units, Ints tokens, int32_t live_rows, int32_t features,
+           float scale, Out<float, 2> y) {
   with_weight_type(panels.dtype, [&]<class W>(W) {
     for_each_row(clip(live_rows, 0, y.shape[0]), features, [&](int64_t row) {
       const int64_t token = clip(tokens(row), 0, panels.shape[0] * kPanel - 1);
@@ -101,7 +108,7 @@ void embed(In<void, 4> panels, Floats units, Ints tokens, int32_t live_rows, int
       for (int64_t k = 0; k < features; k += kLanes) {
         W gathered[kLanes];
         for (int i = 0; i < kLanes; ++i) {
-          gathered[i] = column[(k + i - i % kDepth<W>) * kPanel + i % kDepth<W>];
+          gathered[i] = column[(k + i - i % kDepth<W>)*kPanel + i % kDepth<W>];
         }
         store(y.at(row, k), features - k, load(gathered) * (units ? units(token) : 1) * scale);
       }

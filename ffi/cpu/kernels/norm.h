@@ -12,8 +12,8 @@ void normalize(const float* x, const float* scale, int64_t size, float eps, floa
   }
 }
 
-void rms_norm(In<float, 2> x, Floats scale, Ints rows, In<float, 2> residual, int32_t live_rows, float eps,
-              Out<float, 2> y) {
+void rms_norm(In<float, 2> x, Floats scale, Ints rows, In<float, 2> residual, int32_t live_rows,
+              float eps, Out<float, 2> y) {
   for_each_row(clip(live_rows, 0, y.shape[0]), x.shape[1], [&](int64_t row) {
     const int64_t source = rows ? clip(rows(row), 0, x.shape[0] - 1) : row;
     normalize(x.at(source), scale.data, x.shape[1], eps, y.at(row));

@@ -1,8 +1,10 @@
 // Edits and penalties. Past one copy of the row, the work follows the history, not the vocabulary.
 
 void penalize_occurrences(std::span<float> scores, std::span<const int32_t> history,
-                          int64_t prompt_length, float repetition, float presence, float frequency) {
-  // Per token: bit 0 says that it occurred, the rest count it in the output. All zero between calls.
+                          int64_t prompt_length, float repetition, float presence,
+                          float frequency) {
+  // Per token: bit 0 says that it occurred, the rest count it in the output. All zero between
+  // calls.
   int32_t* marks = scratch<int32_t, struct Marks>(scores.size());
   for (int64_t j = 0; j < std::ssize(history); ++j) {
     const int32_t token = history[j];
@@ -41,7 +43,8 @@ void penalize(In<void, 2> logits, Ints rows, In<int32_t, 2> ids, Ints slots, Int
     if (!within(slots(i), ids.shape[0])) return;
     const std::span history(ids.at(slots(i)), clip(lengths(i), 0, ids.shape[1]));
     if (repetition(i) != 1 || presence(i) != 0 || frequency(i) != 0) {
-      penalize_occurrences(row, history, prompt_lengths(i), repetition(i), presence(i), frequency(i));
+      penalize_occurrences(row, history, prompt_lengths(i), repetition(i), presence(i),
+                           frequency(i));
     }
     if (ngram_size(i) > 0) ban_repeated_ngrams(row, history, ngram_size(i));
   });

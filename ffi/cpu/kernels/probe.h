@@ -26,7 +26,8 @@ void multiply_registers(In<void, 1> weights, int32_t repeats, Out<float, 1> prod
       Dot<W>::store_inputs(ones, splat(1));
       const Vec x = Dot<W>::inputs(ones), w = Dot<W>::weights(copies, 0);
       Vec sums[kAccumulators];  // distinct starts keep the compiler from merging the chains
-      UNROLL for (int a = 0; a < kAccumulators; ++a) sums[a] = splat(a - (kAccumulators - 1) / 2.0f);
+      UNROLL for (int a = 0; a < kAccumulators; ++a) sums[a] =
+          splat(a - (kAccumulators - 1) / 2.0f);
       for (int32_t left = repeats; left > 0; left -= kAccumulators * kLanes * Dot<W>::kStep) {
         UNROLL for (int a = 0; a < kAccumulators; ++a) sums[a] = Dot<W>::add(sums[a], x, w);
       }

@@ -1,4 +1,5 @@
-// Reductions over one row. Element i always lands in lane i % kLanes, which fixes the order of sums.
+// Reductions over one row. Element i always lands in lane i % kLanes, which fixes the order of
+// sums.
 
 // NaN if the row holds one.
 template <class T>
@@ -32,7 +33,8 @@ template <class Body>
 void for_each_row(int64_t rows, int64_t width, const Body& body) {
   const int64_t per_task = ceil_div(16384, std::max<int64_t>(width, 1));
   parallel_for(ceil_div(rows, per_task), [&](int64_t task) {
-    for (int64_t row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) body(row);
+    for (int64_t row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row)
+      body(row);
   });
 }
 

@@ -64,7 +64,8 @@ int32_t gumbel_argmax(const float* z, int64_t size, const uint32_t* key) {
     const Vec uniform = min((counted + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
     // The noise is below -log(uniform), which the exponent bounds, so few tokens need logarithms.
     const Vec ceiling = __builtin_convertvector(127 - (IntVec(uniform) >> 23), Vec) * 0.7f;
-    for (uint32_t lanes = lanes_at_least(v + ceiling, splat(best.score)); lanes; lanes &= lanes - 1) {
+    for (uint32_t lanes = lanes_at_least(v + ceiling, splat(best.score)); lanes;
+         lanes &= lanes - 1) {
       const int lane = std::countr_zero(lanes);
       const float score = v[lane] - std::log(-std::log1p(-uniform[lane]));
       if (score > best.score || best.token < 0) best = {score, int32_t(i + lane)};

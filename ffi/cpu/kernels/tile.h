@@ -1,7 +1,8 @@
 // The one inner product of the project: a few rows times a panel of 32 columns.
 //
-// A panel is [inputs / depth][32][depth], where depth is 2 for bf16 and int8, and 1 otherwise. Each output is
-// one chain of multiply-adds in input order, so its bits do not depend on the rows beside it.
+// A panel is [inputs / depth][32][depth], where depth is 2 for bf16 and int8, and 1 otherwise. Each
+// output is one chain of multiply-adds in input order, so its bits do not depend on the rows beside
+// it.
 
 constexpr int kPanel = 32, kHalf = 16;
 constexpr int kTileRows = kAccumulators / (kLanes == 16 ? 2 : kHalf / kLanes);
@@ -67,9 +68,11 @@ using Input = typename Dot<W>::Input;
 
 // Writes row `row` of a tile of `rows` rows, laid out as [inputs / kRun][rows][kRun].
 template <class W>
-INLINE void pack_row(Input<W>* tile, int64_t rows, int64_t row, const float* x, int64_t inputs, float gain = 1) {
+INLINE void pack_row(Input<W>* tile, int64_t rows, int64_t row, const float* x, int64_t inputs,
+                     float gain = 1) {
   for (int64_t k = 0; k < round_up(inputs, kRun); k += kLanes) {
-    Dot<W>::store_inputs(tile + (k / kRun * rows + row) * kRun + k % kRun, gain * load(x + k, inputs - k));
+    Dot<W>::store_inputs(tile + (k / kRun * rows + row) * kRun + k % kRun,
+                         gain * load(x + k, inputs - k));
   }
 }
 
@@ -84,8 +87,8 @@ struct Weights {
 };
 
 template <class W, int kRows, int kHalves, bool kPrefetch>
-void multiply_halves(const Input<W>* x, Weights<W>& weights, int first_half, int64_t runs,
-                     float* y, int64_t y_stride) {
+void multiply_halves(const Input<W>* x, Weights<W>& weights, int first_half, int64_t runs, float* y,
+                     int64_t y_stride) {
   constexpr int kPerHalf = kHalf / kLanes, kVectors = kHalves * kPerHalf;
   Vec sums[kRows][kVectors];
   UNROLL for (int r = 0; r < kRows; ++r) {
@@ -108,7 +111,8 @@ void multiply_halves(const Input<W>* x, Weights<W>& weights, int first_half, int
         }
         UNROLL for (int r = 0; r < kRows; ++r) {
           const Vec input = Dot<W>::inputs(x + r * kRun + k + part);
-          UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Dot<W>::add(sums[r][v], input, w[v]);
+          UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+              Dot<W>::add(sums[r][v], input, w[v]);
         }
         // Else the compiler keeps the words for the next part, and spills a sum to make room.
         if (kAccumulators < 24 && Dot<W>::kStep < kDepth<W>) asm volatile("" : "+r"(from[0]));

@@ -184,7 +184,8 @@ INLINE Vec round_to(Vec v) {
 // Reads only the `count` elements that remain of an array, and fills the other lanes.
 template <class T>
 INLINE Vec load(const T* from, int64_t count, float fill = 0) {
-  if (count >= kLanes) [[likely]] return load(from);
+  if (count >= kLanes) [[likely]]
+    return load(from);
   T padded[kLanes];
   store(padded, splat(fill));
   if (count > 0) std::memcpy(padded, from, count * sizeof(T));
@@ -193,7 +194,8 @@ INLINE Vec load(const T* from, int64_t count, float fill = 0) {
 
 template <class T>
 INLINE void store(T* to, int64_t count, Vec v) {
-  if (count >= kLanes) [[likely]] return store(to, v);
+  if (count >= kLanes) [[likely]]
+    return store(to, v);
   T padded[kLanes];
   store(padded, v);
   if (count > 0) std::memcpy(to, padded, count * sizeof(T));

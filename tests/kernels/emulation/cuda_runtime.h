@@ -35,7 +35,8 @@ struct cudaLaunchConfig_t {
 };
 
 template <class... Parameters>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Parameters... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Parameters... arguments) {
   std::barrier<> barrier(config->blockDim.x);
   std::vector<std::jthread> threads;
   for (unsigned thread = 0; thread < config->blockDim.x; ++thread) {
