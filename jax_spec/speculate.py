@@ -29,7 +29,7 @@ class State:
     trees: TreeBuffers
     draft: Any  # the drafter's
     calibration: Calibration
-    failed: Bool[Array, ""]  # a pass could not be completed, and its step changed nothing
+    failed: Bool[Array, ""]  # a pass was incomplete, so its step emitted nothing
 
 
 @pytree
@@ -172,6 +172,17 @@ def init(
         calibration=Calibration.init(),
         failed=jnp.bool_(False),
     )
+
+
+def check(drafter: Drafter, state: State) -> None:
+    """On the host: raise a `RuntimeError` for any failure that a step has recorded."""
+    if workspace := drafter.workspace(state.draft):
+        workspace.check()
+    if state.failed:
+        raise RuntimeError("a pass needed more atoms than it had room for: raise max_atoms")
+    for slot, status in enumerate(state.decode.status.tolist()):
+        if error := decode.Status(status).error:
+            raise RuntimeError(f"slot {slot} failed: {error}")
 
 
 def admit(drafter: Drafter, state: State, slots: Slots, requests: decode.Requests) -> State:

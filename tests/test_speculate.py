@@ -133,7 +133,15 @@ def test_the_step_lowers_with_each_platforms_handlers_and_no_callback(platform):
     step, *operands = paged()
     text = step.trace(*operands).lower(lowering_platforms=(platform,)).as_text()
     handlers = {
-        "cpu": set(native.HANDLERS["cpu"]) - {"reserve", "read_memory", "multiply_registers"},
+        "cpu": set(native.HANDLERS["cpu"])
+        - {
+            "reserve",
+            "read_memory",
+            "multiply_registers",
+            "choose_experts",
+            "grouped_linear",
+            "mix_experts",
+        },
         "cuda": set(native.HANDLERS.get("CUDA", ())),
     }
     assert set(re.findall(r"custom_call @jax_spec_(\w+)", text)) == handlers.get(platform, set())

@@ -102,7 +102,7 @@ def test_rejection_sampling_is_exact_through_the_real_tree_builder(monkeypatch):
             decode.prepare(limits, [prompt] * n, SamplingParams(seed=0, max_tokens=6)),
         )
         state = speculate.init(model, drafter, text, tree_size=5, rule=verify.rejection)
-        return speculate.step(model, drafter, state, rows=n * len(prompt))[0]
+        return speculate.step(model, drafter, state, rows=n * 16)[0]
 
     state = jax.device_get(draft())
     table, settings = state.draft.workspace.probs, take(state.decode.settings, jnp.int32(0))

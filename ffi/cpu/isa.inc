@@ -41,13 +41,14 @@ namespace {
 #include "cpu/kernels/select.h"
 #include "cpu/kernels/penalties.h"
 #include "cpu/kernels/sampling.h"
+#include "cpu/kernels/experts.h"
 #include "cpu/kernels/probe.h"
 // clang-format on
 }  // namespace
 
 extern const Kernels kKernels{linear,      embed,    rms_norm,    append_kv,
                               attend,      penalize, truncate,    draw,
-                              log_sum_exp, top_k,    read_memory, multiply_registers};
+                              log_sum_exp, top_k,    choose_experts, grouped_linear, mix_experts, read_memory, multiply_registers};
 
 }  // namespace jax_spec::ISA
 

@@ -65,12 +65,15 @@ pybind11::dict handlers() {
   table["append_kv"] = capsule(handler<&Kernels::append_kv>);
   table["attend"] = capsule(handler<&Kernels::attend>);
   table["build_atoms"] = capsule(handler<build_atoms>);
+  table["choose_experts"] = capsule(handler<&Kernels::choose_experts>);
   table["compact_cache"] = capsule(handler<compact_cache>);
   table["copy_next_step_ids"] = capsule(handler<copy_next_step_ids>);
   table["draw"] = capsule(handler<&Kernels::draw>);
   table["embed"] = capsule(handler<&Kernels::embed>);
+  table["grouped_linear"] = capsule(handler<&Kernels::grouped_linear>);
   table["linear"] = capsule(handler<&Kernels::linear>);
   table["log_sum_exp"] = capsule(handler<&Kernels::log_sum_exp>);
+  table["mix_experts"] = capsule(handler<&Kernels::mix_experts>);
   table["multiply_registers"] = capsule(handler<&Kernels::multiply_registers>);
   table["penalize"] = capsule(handler<&Kernels::penalize>);
   table["read_memory"] = capsule(handler<&Kernels::read_memory>);

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from jax_spec.decode import SamplingParams
 from jax_spec.engine import Engine
-from jax_spec.engine.engine import Prompt
+from jax_spec.engine.prompts import Prompt
 from jax_spec.models import checkpoint
 
 SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams)) - {"processor_state"}

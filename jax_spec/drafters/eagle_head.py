@@ -97,7 +97,9 @@ class EagleHead:
         return cls(config, tuple(Layer(**fields) for fields in layers), **outer)
 
     def embed(self, target: Decoder, tokens: Int32[Array, " rows"], live: Count) -> Rows:
-        return embed(self.embedding or target.embedding, tokens, live)
+        if self.embedding:
+            return embed(self.embedding, tokens, live)
+        return target.embed(tokens, live, scaled=False)
 
     def absorb(self, features: tuple[Rows, ...], live: Count) -> Rows:
         """The target's features, in the form of the head's own output."""
@@ -129,7 +131,9 @@ class EagleHead:
         else:
             x = inputs = linear(self.fc, jnp.concatenate([embedded, state], -1), live)  # type: ignore[arg-type]
         for i, layer in enumerate(self.layers):
-            cache, x = run_layer(config, layer, x, live, attention(cache, i), None if i else inputs)
+            cache, x, _ = run_layer(
+                config, layer, x, live, attention(cache, i), None if i else inputs
+            )
         return cache, norm(
             config, self.final_norm if self.config.feed_back_normed else None, x, live
         )

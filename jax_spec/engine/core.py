@@ -1,12 +1,16 @@
-"""One turn of the Engine: carry out the scheduler's plan on the device, and record what came of it."""
+"""One turn of the Engine: carry out the schedulers' plans on the devices, and record the outcome."""
 
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jax_spec import decode
+from jax_spec import decode, kernels
 from jax_spec.decode import Status
+from jax_spec.engine import programs
+from jax_spec.engine.devices import Results
+from jax_spec.engine.rebalance import Rebalancer
 from jax_spec.engine.request import Request, Sample
 from jax_spec.engine.runner import Runner
 from jax_spec.engine.scheduler import Job, Kind, Plan, Scheduler
@@ -21,139 +25,218 @@ class Stats:
     preemptions: int = 0
     drafted: np.ndarray | int = 0  # [source, depth], as in `speculate.Info`
     accepted: np.ndarray | int = 0
+    expert_counts: np.ndarray | int = 0  # [layer, expert]: the rows that chose each
+
+
+@dataclass(frozen=True)
+class Flight:
+    """Work that the devices have been given."""
+
+    kind: Kind
+    batches: list[list[Job]]
+    results: Results
 
 
 class Core:
-    def __init__(self, scheduler: Scheduler, runner: Runner, end_ids: Collection[int]) -> None:
-        self.scheduler, self.runner, self.end_ids = scheduler, runner, end_ids
+    """One scheduler per data replica. All replicas run the same program in each step."""
+
+    def __init__(
+        self,
+        schedulers: list[Scheduler],
+        runner: Runner,
+        end_ids: Collection[int],
+        rebalancer: Rebalancer | None,
+    ) -> None:
+        self.schedulers, self.runner, self.end_ids, self.rebalancer = (
+            schedulers,
+            runner,
+            end_ids,
+            rebalancer,
+        )
         self.stats = Stats()
-        self._abandoned: list[int] = []  # slots whose drafter state the device has yet to drop
+        self._ahead: Flight | None = None
+        self._turns = itertools.count()
+        # Slots whose drafter state the device has yet to drop.
+        self._abandoned: list[list[int]] = [[] for _ in schedulers]
 
     @property
     def jobs(self) -> list[Job]:
-        return [*self.scheduler.running, *self.scheduler.waiting]
+        return [job for each in self.schedulers for job in (*each.running, *each.waiting)]
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return any(map(len, self.schedulers))
 
-    def drop(self, job: Job) -> None:
-        self._abandoned += job.slots
-        job.owner.request.jobs.remove(job)
-        self.scheduler.remove(job)
+    def add(self, request: Request) -> None:
+        """Siblings share a replica, and with it their prompt's cache and their drafts."""
+        loads = [(not each.is_serving(request.jobs[0]), len(each)) for each in self.schedulers]
+        request.replica = loads.index(min(loads))
+        for job in request.jobs:
+            self.schedulers[request.replica].add(job)
 
-    def cancel(self, request: Request, error: str | None = None) -> None:
+    def cancel(self, request: Request) -> None:
         for job in list(request.jobs):
-            self.drop(job)
-        request.end("error" if error else "cancelled", error)
-
-    def step(self, steps: int, only_started: bool = False) -> list[Request]:
-        """Returns the requests that have ended."""
-        try:
-            plan = self.scheduler.plan(only_started)
-            self.stats.preemptions = self.scheduler.preemptions
-            self._prepare(plan)
-            if plan.jobs:
-                run = {Kind.SAMPLE: self._sample, Kind.BEAMS: self._search, Kind.SCORE: self._score}
-                run[plan.jobs[0].kind](plan.jobs, steps)
-        except (
-            BaseException
-        ) as error:  # Ctrl-C too: the donated state may be gone, or half recorded
-            self.abort(f"the Engine was interrupted by {error!r}")
-            raise
-        ended = [job for job in plan.jobs if job.owner.completion.finish_reason]
-        for job in ended:
-            self.drop(job)
-        return [
-            request for request in dict.fromkeys(job.owner.request for job in ended) if request.done
-        ]
+            self._drop(job)
+        request.end("cancelled")
 
     def abort(self, error: str) -> None:
         """Fail every request and start afresh."""
         for job in self.jobs:
             job.owner.request.end("error", error)
             job.owner.request.jobs.clear()
-        self.scheduler.clear()
+        for scheduler in self.schedulers:
+            scheduler.clear()
+        self._ahead = None
         self.runner.release()
 
-    def _prepare(self, plan: Plan) -> None:
-        for job in plan.entering:
-            sample: Sample = job.owner
-            params = replace(sample.request.params, stop=())
-            requests = decode.prepare(
-                self.runner.shape.limits,
-                [job.tokens],
-                params,
-                end_ids=self.end_ids,
-                samples=[sample.index],
-            )
-            self.runner.enter(job.slots, requests, job.kind is Kind.BEAMS)
-            self.stats.prompt_tokens += len(job.tokens)
-            self.stats.cached_tokens += job.seen
-        seen = dict.fromkeys(self._abandoned, 0) | {
-            slot: job.seen for job in plan.placed for slot in job.slots
-        }
-        self._abandoned.clear()
-        if seen:
-            self.runner.rewind(list(seen), list(seen.values()))
-        if plan.copies:
-            self.runner.copy_blocks(plan.copies)
+    def step(self, steps: int, only_started: bool = False) -> list[Request]:
+        """Up to `steps` passes. Returns the requests that have ended."""
+        try:
+            flight, self._ahead = self._ahead, None
+            if flight is None:
+                self._prepare([scheduler.plan(only_started) for scheduler in self.schedulers])
+                flight = self._launch(steps)
+            if self._may_run_ahead(flight):
+                self._ahead = self._launch(steps)
+            self._record(flight)
+            running = [job for scheduler in self.schedulers for job in scheduler.running]
+            ended = [job for job in running if job.owner.completion.finish_reason]
+            for job in ended:
+                self._drop(job)
+        except BaseException as error:
+            # Ctrl-C too: the donated state may be gone, or half recorded.
+            self.abort(f"the Engine was interrupted by {error!r}")
+            raise
+        requests = dict.fromkeys(job.owner.request for job in ended)
+        return [request for request in requests if request.done]
 
-    def _sample(self, jobs: list[Job], steps: int) -> None:
-        unread = sum(job.unread for job in jobs)
-        # While a prompt is being read, each pass may let another request in.
-        report = self.runner.sample(
-            [job.slots[0] for job in jobs],
-            self.scheduler.tables,
-            unread,
-            steps if unread == len(jobs) else 1,
+    def _drop(self, job: Job) -> None:
+        request: Request = job.owner.request
+        self._abandoned[request.replica] += job.slots
+        request.jobs.remove(job)
+        self.schedulers[request.replica].remove(job)
+
+    def _prepare(self, plans: list[Plan]) -> None:
+        seen = [dict.fromkeys(slots, 0) for slots in self._abandoned]
+        self._abandoned = [[] for _ in plans]
+        for replica, plan in enumerate(plans):
+            for job in plan.entering:
+                sample: Sample = job.owner
+                params, limits = replace(sample.request.params, stop=()), self.runner.shape.limits
+                requests = decode.prepare(
+                    limits, [job.tokens], params, end_ids=self.end_ids, samples=[sample.index]
+                )
+                self.runner.enter(replica, job.slots, requests, job.kind is Kind.BEAMS)
+                self.stats.prompt_tokens += len(job.tokens)
+                self.stats.cached_tokens += job.seen
+            seen[replica] |= {slot: job.seen for job in plan.placed for slot in job.slots}
+            self.stats.preemptions += plan.preemptions
+        if any(seen):
+            self.runner.rewind(seen)
+        if any(plan.copies for plan in plans):
+            self.runner.copy_blocks([plan.copies for plan in plans])
+
+    def _launch(self, steps: int) -> Flight:
+        """Start the device on the jobs of one kind. The kinds take turns."""
+        kinds = [
+            kind
+            for kind in Kind
+            if any(job.kind is kind for each in self.schedulers for job in each.running)
+        ]
+        if not kinds:
+            return Flight(Kind.SAMPLE, [], list)
+        kind, tables = (
+            kinds[next(self._turns) % len(kinds)],
+            [each.tables for each in self.schedulers],
         )
-        self.stats.drafted += report.drafted.astype(np.int64)
-        self.stats.accepted += report.accepted.astype(np.int64)
-        emitted = report.emitted
+        batches = [[job for job in each.running if job.kind is kind] for each in self.schedulers]
+        slots = [[job.slots[0] for job in jobs] for jobs in batches]
+        unread = max(sum(job.unread + job.width - 1 for job in jobs) for jobs in batches)
+        if kind is Kind.BEAMS:
+            groups = [[job.slots for job in jobs] for jobs in batches]
+            return Flight(kind, batches, self.runner.search(groups, tables, unread))
+        if kind is Kind.SCORE:
+            return Flight(kind, batches, self.runner.score(slots, tables, unread))
+        # While a prompt is being read, each pass may let another request in.
+        reading = any(job.unread > 1 for jobs in batches for job in jobs)
+        return Flight(
+            kind, batches, self.runner.sample(slots, tables, unread, 1 if reading else steps)
+        )
+
+    def _may_run_ahead(self, flight: Flight) -> bool:
+        """An accelerator starts its next steps before the host has looked at the last ones.
+
+        That needs no news from them: ended requests idle, and one without blocks waits.
+        """
+        return (
+            not kernels.on_cpu_path()
+            and flight.kind is Kind.SAMPLE
+            and all(
+                each.is_steady and each.look_ahead(2 * each.lookahead) for each in self.schedulers
+            )
+        )
+
+    def _record(self, flight: Flight) -> None:
+        record = {Kind.SAMPLE: self._sampled, Kind.BEAMS: self._searched, Kind.SCORE: self._scored}
+        reports, weights = flight.results(), self.runner.weights
+        for scheduler, jobs, report in zip(self.schedulers, flight.batches, reports, strict=False):
+            record[flight.kind](scheduler, jobs, report)  # type: ignore[operator]
+        if reports and reports[0].expert_counts is not None:
+            counts = np.sum([report.expert_counts for report in reports], 0)
+            self.stats.expert_counts = self.stats.expert_counts + counts
+            if self.rebalancer:
+                self.runner.weights = replace(
+                    weights, model=self.rebalancer.step(weights.model, counts)
+                )
+
+    def _sampled(self, scheduler: Scheduler, jobs: list[Job], report: programs.Report) -> None:
+        if report.failed:
+            raise RuntimeError("a step ran out of atoms or of workspace slots")
+        self.stats.drafted = self.stats.drafted + report.drafted.astype(np.int64)
+        self.stats.accepted = self.stats.accepted + report.accepted.astype(np.int64)
+        emitted, seen = report.emitted, report.seen.tolist()
         counts, statuses = emitted.count.T.tolist(), emitted.status.T.tolist()
         for row, job in enumerate(jobs):
+            if not job.slots:  # it has ended since the launch
+                continue
             sample: Sample = job.owner
             new_tokens: list[int] = []
             for step, (count, status) in enumerate(zip(counts[row], statuses[row], strict=True)):
-                if status == Status.IDLE or sample.completion.finish_reason:
-                    continue
-                new = step, row, slice(count)
-                top = (
-                    _top(emitted.top_tokens[new], emitted.top_log_probs[new])
-                    if sample.request.params.logprobs
-                    else ()
-                )
+                if not status or sample.completion.finish_reason:
+                    break
+                new, wants_top = (step, row, slice(count)), sample.request.params.logprobs
+                top = _top(emitted.top_tokens[new], emitted.top_log_probs[new]) if wants_top else ()
                 tokens = emitted.tokens[new].tolist()
                 sample.extend(tokens, emitted.log_probs[new].tolist(), Status(status), top)
                 new_tokens += tokens
-            self.scheduler.advance(job, int(report.seen[row]), new_tokens)
+            scheduler.advance(job, seen[row], new_tokens)
 
-    def _search(self, jobs: list[Job], steps: int) -> None:
-        unread = sum(job.unread + job.width for job in jobs)
-        moves, seen = self.runner.search([job.slots for job in jobs], self.scheduler.tables, unread)
+    def _searched(
+        self, scheduler: Scheduler, jobs: list[Job], report: programs.SearchReport
+    ) -> None:
+        moves = report.moves
         for row, job in enumerate(jobs):
             status, request = Status(moves.status[row]), job.owner.request
-            self.scheduler.advance(
-                job, int(seen[row]), [] if status is Status.IDLE else [int(moves.tokens[row, 0])]
+            scheduler.advance(
+                job,
+                int(report.seen[row]),
+                [] if status is Status.IDLE else [int(moves.tokens[row, 0])],
             )
             if status is Status.RUNNING:
-                self.scheduler.fork(job, moves.parents[row, : job.width].tolist())
+                scheduler.fork(job, moves.parents[row, : job.width].tolist())
             elif status.error:
                 request.end("error", status.error)
             elif status is not Status.IDLE:
-                request.take_hypotheses(
-                    self.runner.hypotheses(job.slots), len(job.tokens) - job.prompt_length
-                )
+                found = self.runner.hypotheses(request.replica, job.slots)
+                request.take_hypotheses(found, len(job.tokens) - job.prompt_length)
 
-    def _score(self, jobs: list[Job], steps: int) -> None:
-        log_probs, counts = self.runner.score(
-            [job.slots[0] for job in jobs], self.scheduler.tables, sum(job.unread for job in jobs)
-        )
-        for job, part in zip(jobs, np.split(log_probs, np.cumsum(counts)), strict=False):
+    def _scored(self, scheduler: Scheduler, jobs: list[Job], report: programs.ScoreReport) -> None:
+        for job, part in zip(
+            jobs, np.split(report.log_probs, np.cumsum(report.counts)), strict=False
+        ):
             sample: Sample = job.owner
             sample.completion.logprobs[job.seen :] = part.tolist()
-            self.scheduler.advance(job, job.seen + len(part))
+            scheduler.advance(job, job.seen + len(part))
             if np.isnan(part).any():
                 sample.close("error", Status.NOT_A_NUMBER.error)
             elif job.unread == 1:

@@ -3,48 +3,27 @@
 import os
 import random
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
-from jax_spec import decode, drafters, speculate
+from jax_spec import balance, decode
 from jax_spec.decode import SamplingParams
-from jax_spec.decode.params import is_integer
-from jax_spec.drafters import Drafter, Lookup, NoDraft
-from jax_spec.engine import capacity, costs
-from jax_spec.engine.blocks import BlockPool
-from jax_spec.engine.core import Core, Stats
+from jax_spec.engine import capacity
+from jax_spec.engine.assembly import assemble
+from jax_spec.engine.core import Stats
+from jax_spec.engine.options import Options
 from jax_spec.engine.outputs import Completion, GenerationError, Piece
-from jax_spec.engine.programs import MOST_STEPS, Weights
+from jax_spec.engine.programs import MOST_STEPS
+from jax_spec.engine.prompts import Prompt, encode, spell_out
 from jax_spec.engine.request import Request
-from jax_spec.engine.runner import Runner, Shape
-from jax_spec.engine.scheduler import Kind, Scheduler, blocks_for
-from jax_spec.engine.tokenizer import Messages, Tokenizer
-from jax_spec.models import Config, Decoder, Params, checkpoint
-from jax_spec.models.config import DTYPES, token_ids
-from jax_spec.verify import RULES, Rule
-
-Prompt = str | Sequence[int] | Messages
-
-DEFAULT_TREE_SIZE = 24
-MAX_CHARACTERS_PER_TOKEN = 128  # a longer text is refused before it is tokenised
-
-
-def _check_size(name: str, value: int | None, low: int, high: int) -> None:
-    if value is not None and not (is_integer(value) and low <= value <= high):
-        raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
-
-
-def _dtype_name(dtype: DTypeLike) -> str:
-    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
-    if name not in DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {name!r}")
-    return name
+from jax_spec.engine.scheduler import Kind
+from jax_spec.engine.tokenizer import Tokenizer
+from jax_spec.models import Config, Decoder, Params, checkpoint, tensors
+from jax_spec.models.config import token_ids
 
 
 class Engine:
@@ -52,12 +31,11 @@ class Engine:
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> "Engine":
-        """Load a hub model or a folder. The options are those of `Engine(...)`."""
+        """Load a hub model or a folder. The keywords are the fields of `Options`."""
+        Options(**options)  # a bad one is refused before the download
         folder, config = checkpoint.read_config(model)
-        tokenizer, generation = (
-            Tokenizer(folder),
-            checkpoint.read_json(folder / "generation_config.json"),
-        )
+        tokenizer = Tokenizer(folder)
+        generation = checkpoint.read_json(folder / "generation_config.json")
         end_ids = {*config.end_ids, *token_ids(generation.get("eos_token_id")), *tokenizer.end_ids}
         config = replace(config, end_ids=tuple(sorted(end_ids)))
         engine = cls(config, checkpoint.read_params(model, config), tokenizer=tokenizer, **options)
@@ -65,77 +43,25 @@ class Engine:
         return engine
 
     def __init__(
-        self,
-        config: Config,
-        params: Params,
-        *,
-        tokenizer: Tokenizer | None = None,
-        draft: str | os.PathLike[str] | Drafter | None = "lookup",
-        draft_options: Mapping[str, Any] | None = None,
-        dtype: DTypeLike | None = None,
-        max_len: int | None = None,
-        tree_size: int | None = None,
-        verify: str | Rule = "walk",
-        seed: int | None = None,
-        processor: decode.Processor | None = None,
-        slots: int = 64,
-        token_budget: int = 256,
-        cache_bytes: int | None = None,
-        prefix_caching: bool = True,
-        limits: Mapping[str, int] | None = None,
+        self, config: Config, params: Params, *, tokenizer: Tokenizer | None = None, **options: Any
     ) -> None:
-        """Build from live weights, which are copied. docs/engine.md explains each option."""
-        _check_size("max_len", max_len, 2, config.max_positions)
-        _check_size("tree_size", tree_size, 1, 256)
-        _check_size("slots", slots, 1, 4096)
-        _check_size("token_budget", token_budget, 1, 65536)
-        _check_size("cache_bytes", cache_bytes, 1, 2**62)
-        _check_size("seed", seed, -(2**63), 2**64 - 1)
-        if not isinstance(rule := RULES.get(verify) if isinstance(verify, str) else verify, Rule):
-            raise ValueError(f"verify must be one of {', '.join(RULES)} or a Rule, not {verify!r}")
-        self.config = config = replace(config, dtype=_dtype_name(dtype or config.dtype))
-        self.max_len = max_len or config.max_positions
+        """Build from live weights, which are copied. The keywords are the fields of `Options`."""
+        self.options = Options(**options)
+        self.config = replace(config, dtype=self.options.dtype_name or config.dtype)
+        self.max_len = self.options.max_len or config.max_positions
         self.tokenizer, self.generation_config = tokenizer, dict[str, Any]()
-
-        drafter = self._drafter(draft, draft_options or {})
-        if choices := getattr(drafter, "choices", None):
-            tree_size = tree_size or len(choices.nodes)
-        pinned = tree_size is not None or rule.reweigh is not None
-        tree_size = (tree_size or DEFAULT_TREE_SIZE) if drafter.max_depth else 1
-        slots, spare = min(slots, token_budget), max(tree_size, drafter.lookahead)
-        table_width, per_block = (
-            blocks_for(self.max_len + spare),
-            capacity.block_bytes(config, drafter, rule),
+        self._core, self._lock = (
+            assemble(self.config, params, tokenizer, self.options),
+            threading.RLock(),
         )
-        blocks = capacity.cache_blocks(
-            capacity.model_bytes(config), per_block, slots * table_width, cache_bytes
-        )
-        sizes = decode.Limits(vocab_size=config.vocab_size, max_len=self.max_len, **limits or {})
-        shape = Shape(
-            slots=slots,
-            limits=sizes,
-            tree_size=tree_size,
-            rule=rule,
-            blocks=blocks,
-            token_budget=token_budget,
-        )
-
-        model = Decoder.build(config, params, self.max_len)
-        prices = (
-            speculate.Costs.flat()
-            if pinned or tree_size == 1
-            else costs.estimate(model, drafter, shape)
-        )
-        pool = BlockPool(blocks, capacity.IDLE_CACHE_BYTES // per_block)
-        scheduler = Scheduler(
-            pool, slots, table_width, token_budget, spare + 4 * MOST_STEPS, prefix_caching
-        )
-        self._core = Core(
-            scheduler, Runner(shape, Weights(model, drafter, prices), processor), config.end_ids
-        )
-        self._seeds, self._lock = random.Random(seed and int(seed)), threading.RLock()
+        entropy = np.random.SeedSequence(
+            self.options.seed and self.options.seed % 2**64
+        ).generate_state(4)
+        self._seeds = random.Random(self._core.runner.devices.agree(entropy).tobytes())
         # A stream should hear from the device every few hundredths of a second.
-        self._steps_per_piece = int(np.clip(2**30 // capacity.model_bytes(config), 1, MOST_STEPS))
+        self._steps_per_piece = int(
+            np.clip(2**30 // capacity.model_bytes(self.config), 1, MOST_STEPS)
+        )
 
     def generate(
         self,
@@ -216,17 +142,30 @@ class Engine:
     @property
     def params(self) -> dict[str, jax.Array]:
         """A copy of the weights, under the checkpoint's names and in its shapes."""
-        return self.model.params()
+        with self._lock:
+            return self._core.runner.devices.params(self.config, self.model)
+
+    @property
+    def placement(self) -> balance.Placement | None:
+        """On a mesh with an expert axis: where each layer's experts are now."""
+        return self._core.rebalancer and self._core.rebalancer.placement
+
+    @property
+    def balancedness(self) -> balance.Balancedness | None:
+        """On a mesh with an expert axis: how evenly they spread the recent load."""
+        return self._core.rebalancer and self._core.rebalancer.balancedness
 
     def update_weights(self, params: Params) -> None:
-        """Copy in new weights. Requests that have started first run to their end on the old ones."""
+        """Copy in new weights. Requests that have started first finish on the old ones."""
+        tensors.check_params(tensors.all_shapes(tensors.decoder_parts(self.config)), params)
         with self._lock:
-            runner, scheduler = self._core.runner, self._core.scheduler
-            model = jax.block_until_ready(Decoder.build(self.config, params, self.max_len))
-            while any(job.slots for job in self._core.jobs):
-                self._core.step(MOST_STEPS, only_started=True)
-            runner.weights = replace(runner.weights, model=model)
-            scheduler.pool.forget()
+            core, runner = self._core, self._core.runner
+            while any(job.slots for job in core.jobs):
+                core.step(MOST_STEPS, only_started=True)
+            model = runner.devices.build(self.config, params, self.max_len, self.placement)
+            for scheduler in core.schedulers:
+                scheduler.pool.forget()
+            runner.weights = replace(runner.weights, model=jax.block_until_ready(model))
 
     def sleep(self) -> None:
         """Free the cache, for a trainer on the same device. The next request wakes the Engine."""
@@ -244,45 +183,7 @@ class Engine:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The token ids that the model sees for a prompt."""
-        if isinstance(prompt, np.ndarray | jax.Array):
-            prompt = prompt.tolist()
-        if not isinstance(prompt, str | list | tuple | range):
-            raise ValueError(
-                f"a prompt is text, a list of token ids or a list of messages, not {prompt!r:.60}"
-            )
-        if len(prompt) == 0:
-            raise ValueError("the prompt is empty")
-        chat = isinstance(prompt[0], Mapping)
-        if not (chat or isinstance(prompt, str)):
-            return [int(token) if isinstance(token, np.integer) else token for token in prompt]  # type: ignore[misc]
-        text = self._tokenizer_for("a text prompt").render(prompt) if chat else prompt  # type: ignore[arg-type]
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.max_len:
-            raise ValueError(
-                f"the prompt has {len(text)} characters, too many for max_len {self.max_len}"
-            )
-        # A chat template writes its own BOS.
-        return self._tokenizer_for("a text prompt").encode(text, special_tokens=not chat)  # type: ignore[arg-type]
-
-    def _drafter(
-        self, draft: str | os.PathLike[str] | Drafter | None, options: Mapping[str, Any]
-    ) -> Drafter:
-        if draft == "lookup":
-            return Lookup(**options)
-        if isinstance(draft, str | os.PathLike):
-            vocabulary = self.tokenizer and self.tokenizer.vocabulary
-            return drafters.load(
-                draft, self.config, vocabulary=vocabulary, max_len=self.max_len, **options
-            )
-        if options or not (draft is None or hasattr(draft, "propose")):
-            raise ValueError(
-                f"draft must be 'lookup', a hub name or a folder, or without draft_options None or a Drafter, not {draft!r:.60}"
-            )
-        return draft or NoDraft()
-
-    def _tokenizer_for(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ValueError(f"{purpose} needs a tokenizer, and this Engine has none")
-        return self.tokenizer
+        return encode(prompt, self.tokenizer, self.max_len)
 
     def _requests(
         self,
@@ -307,27 +208,15 @@ class Engine:
         runner = self._core.runner
         if not isinstance(params, SamplingParams):
             raise ValueError(f"params must be SamplingParams, not {type(params).__name__}")
-        if not tokens:
-            raise ValueError("the prompt is empty")
         if len(tokens) >= self.max_len + (kind is Kind.SCORE):
             raise ValueError(
-                f"the prompt has {len(tokens)} tokens, and max_len, which counts the output too, is {self.max_len}"
+                f"the prompt has {len(tokens)} tokens, and max_len, "
+                f"which counts the output too, is {self.max_len}"
             )
-        if params.stop:
-            self._tokenizer_for("stop")
-        if any(isinstance(word, str) for word in params.bad_words):
-            spell = self._tokenizer_for("bad_words given as text").spellings
-            words = [
-                ids
-                for word in params.bad_words
-                for ids in (spell(word) if isinstance(word, str) else [word])
-            ]
-            params = replace(params, bad_words=words)
+        params = spell_out(params, self.tokenizer)
         decode.settings.check(runner.shape.limits, tokens, params, self.config.end_ids)
-        params = replace(
-            params,
-            processor_state=decode.state.start_state(runner.processor, params.processor_state),
-        )
+        start = decode.state.start_state(self.options.processor, params.processor_state)
+        params = replace(params, processor_state=start)
         kind = Kind.BEAMS if params.num_beams > 1 else kind
         request = Request(
             kind,
@@ -336,7 +225,7 @@ class Engine:
             self.max_len,
             self.tokenizer.decode if self.tokenizer else lambda _: "",
         )
-        self._core.scheduler.check(request.jobs[0])
+        self._core.schedulers[0].check(request.jobs[0])
         return request
 
     def _submit(self, requests: list[Request]) -> list[Request]:
@@ -344,8 +233,7 @@ class Engine:
             for request in requests:
                 if request.params.seed is None:
                     request.params = replace(request.params, seed=self._seeds.getrandbits(64))
-                for job in request.jobs:
-                    self._core.scheduler.add(job)
+                self._core.add(request)
         return requests
 
     def _complete(self, requests: list[Request]) -> list[Completion]:

@@ -1,12 +1,12 @@
 """The jitted programs of the Engine. Each takes the weights and a state, and returns the next."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
-from jax_spec import decode, ragged, speculate
+from jax_spec import decode, ragged, speculate, verify
 from jax_spec.decode import beams
 from jax_spec.decode.token import temper, token_log_probs
 from jax_spec.drafters import Drafter
@@ -20,22 +20,57 @@ MOST_STEPS = 8  # in one dispatch
 Tables = Int32[Array, "slots table"]
 
 
+ExpertCounts = Int32[Array, "layers experts"] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """All that is static in the state."""
+
+    slots: int
+    limits: decode.Limits
+    tree_size: int
+    rule: verify.Rule
+    blocks: int
+    token_budget: int
+
+
 @pytree
 class Weights:
     model: Decoder
     drafter: Drafter
     costs: Costs
+    processor: decode.Processor | None
 
 
 @pytree
 class Report:
-    """Several steps' `Emitted`, stacked."""
-
-    emitted: decode.Emitted
-    status: Int32[Array, " n"]
+    emitted: decode.Emitted  # stacked by step
     seen: Int32[Array, " n"]
     drafted: Int32[Array, "sources depth"]
     accepted: Int32[Array, "sources depth"]
+    expert_counts: ExpertCounts
+    failed: Bool[Array, ""]
+
+
+@pytree
+class SearchReport:
+    moves: beams.Moves
+    seen: Int32[Array, " n"]
+    expert_counts: ExpertCounts
+
+
+@pytree
+class ScoreReport:
+    log_probs: Float32[Array, " rows"]  # of the token after each row
+    counts: Int32[Array, " n"]  # rows per text
+    expert_counts: ExpertCounts
+
+
+def init(weights: Weights, nothing: None, *, shape: Shape) -> tuple[State, None]:
+    text = decode.init(shape.slots, shape.limits, weights.processor)
+    sizes = {"tree_size": shape.tree_size, "blocks": shape.blocks}
+    return speculate.init(weights.model, weights.drafter, text, rule=shape.rule, **sizes), None
 
 
 def enter(
@@ -64,7 +99,7 @@ def sample(
     rows: int,
     most: int,
 ) -> tuple[State, Report]:
-    """Up to `steps` speculative steps. A request that ends cuts them short, to have its slot refilled."""
+    """Up to `steps` speculative steps. A request that ends cuts them short, to free its slot."""
     Carry = tuple[State, Array, speculate.Info]
 
     def step(state: State, slots: Slots) -> tuple[State, speculate.Info]:
@@ -86,11 +121,17 @@ def sample(
         lambda x: jnp.zeros((most, *x.shape), x.dtype), traced_once.eval_shape(state, slots)[1]
     )
     state, _, infos = repeat(unfinished, once, (state, jnp.int32(0), blank), most)
-    status, seen = take((state.decode.status, state.seen), slots)
-    return state, Report(infos.emitted, status, seen, infos.drafted.sum(0), infos.accepted.sum(0))
+    workspace = weights.drafter.workspace(state.draft)
+    failed = state.failed | (workspace is not None and workspace.status != 0)
+    totals = jax.tree.map(lambda x: x.sum(0), (infos.drafted, infos.accepted, infos.expert_counts))
+    return state, Report(infos.emitted, take(state.seen, slots), *totals, failed)
 
 
 Search = tuple[State, beams.Beams]
+
+
+def init_search(weights: Weights, state: State) -> tuple[Search, None]:
+    return (state, beams.init(state.decode)), None
 
 
 def start_search(
@@ -103,7 +144,7 @@ def start_search(
 
 def search(
     weights: Weights, search: Search, groups: beams.Groups, tables: Tables, *, rows: int
-) -> tuple[Search, tuple[beams.Moves, Array]]:
+) -> tuple[Search, SearchReport]:
     """One pass for several beam searches: a prompt chunk, or a token for every beam."""
     state, pools = replace(search[0], tables=tables), search[1]
     batch, _ = speculate.schedule(weights.model, state, groups.ravel(), rows, Costs.flat())
@@ -115,7 +156,7 @@ def search(
     )
     seen = pick((sequences.seen + sequences.n_tokens).reshape(groups.shape), jnp.zeros_like(groups))
     state = replace(state, decode=text, cache=cache, seen=put(state.seen, groups, seen))
-    return (state, pools), (moves, seen[:, 0])
+    return (state, pools), SearchReport(moves, seen[:, 0], output.expert_counts)
 
 
 def hypotheses(
@@ -126,8 +167,8 @@ def hypotheses(
 
 def score(
     weights: Weights, state: State, slots: Slots, tables: Tables, *, rows: int
-) -> tuple[State, tuple[Float32[Array, " rows"], Slots]]:
-    """Read on in each text. Returns each row's log-prob of the token after it, and rows per text."""
+) -> tuple[State, ScoreReport]:
+    """Read on in each text, with logits for every row."""
     text, seen = state.decode, take(state.seen, slots)
     counts = ragged.split_fuse(jnp.where(slots >= 0, take(text.lengths, slots) - 1 - seen, 0), rows)
     batch = ragged.pack_chunks(
@@ -142,7 +183,5 @@ def score(
     following, index = text.read(owners, batch.positions + 1), jnp.arange(rows, dtype=jnp.int32)
     # `temper` has left the raw rows as they were, so one array serves as both.
     log_probs = token_log_probs(text, processed.scores, index, processed.scores, owners, following)
-    return replace(state, cache=cache, seen=put(state.seen, slots, seen + counts)), (
-        log_probs,
-        counts,
-    )
+    state = replace(state, cache=cache, seen=put(state.seen, slots, seen + counts))
+    return state, ScoreReport(log_probs, counts, output.expert_counts)

@@ -20,7 +20,7 @@ class Request:
     def __init__(
         self, kind: Kind, prompt: list[int], params: SamplingParams, max_len: int, decode: Decode
     ) -> None:
-        self.params = params
+        self.params, self.replica = params, 0
         self.completions = [Completion(prompt) for _ in range(params.n)]
         self.samples = [
             Sample(self, i, completion, decode) for i, completion in enumerate(self.completions)

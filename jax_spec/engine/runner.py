@@ -1,50 +1,20 @@
-"""Owns the state on the device, and runs the Engine's programs on it in a few fixed shapes."""
+"""Owns the state on the devices, and runs the Engine's programs on it in a few fixed shapes.
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+Lists of slots, tables and results have one entry per data replica.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_spec import decode, kernels, speculate, verify
+from jax_spec import decode, kernels, speculate
 from jax_spec.decode import beams
 from jax_spec.engine import programs
+from jax_spec.engine.devices import OneDevice, Program, Results
 
-
-@dataclass(frozen=True, kw_only=True)
-class Shape:
-    """All that is static in the state."""
-
-    slots: int
-    limits: decode.Limits
-    tree_size: int
-    rule: verify.Rule
-    blocks: int
-    token_budget: int
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _init(
-    shape: Shape, weights: programs.Weights, processor: decode.Processor | None
-) -> speculate.State:
-    text = decode.init(shape.slots, shape.limits, processor)
-    return speculate.init(
-        weights.model,
-        weights.drafter,
-        text,
-        tree_size=shape.tree_size,
-        rule=shape.rule,
-        blocks=shape.blocks,
-    )
-
-
-@functools.cache
-def _compiled(program: Callable[..., Any], **statics: int) -> Callable[..., Any]:
-    return jax.jit(
-        functools.update_wrapper(functools.partial(program, **statics), program), donate_argnums=1
-    )
+Tables = Sequence[np.ndarray]
 
 
 def _bucket(size: int, base: int, largest: int) -> int:
@@ -57,97 +27,110 @@ def _padded(values: Sequence[int], size: int) -> np.ndarray:
 
 class Runner:
     def __init__(
-        self, shape: Shape, weights: programs.Weights, processor: decode.Processor | None
+        self, devices: OneDevice, shape: programs.Shape, weights: programs.Weights
     ) -> None:
-        self.shape, self.weights, self.processor = shape, weights, processor
+        self.devices, self.shape, self.weights = devices, shape, weights
         self._state: speculate.State | None = None
         self._pools: beams.Beams | None = None
 
     @property
     def state(self) -> speculate.State:
         if self._state is None:
-            self._state = _init(self.shape, self.weights, self.processor)
+            self._state, _ = self.devices.run(
+                programs.init, self.weights, None, [()] * self.devices.replicas, shape=self.shape
+            )
         return self._state
 
     def release(self) -> None:
         """Free the state. The next use starts from a blank one."""
         self._state = self._pools = None
 
-    def enter(self, slots: Sequence[int], requests: decode.Requests, search: bool) -> None:
+    def enter(
+        self, replica: int, slots: Sequence[int], requests: decode.Requests, search: bool
+    ) -> None:
         if search:
-            self._run_search(programs.start_search, self._groups([slots], 1), requests)
+            self._run_search(
+                programs.start_search,
+                [(groups, requests) for groups in self._one_group(replica, slots)],
+            )
         else:
-            self._run(programs.enter, np.int32(slots), requests)
+            self._run(
+                programs.enter,
+                [(groups[0, :1], requests) for groups in self._one_group(replica, slots)],
+            )
 
-    def rewind(self, slots: Sequence[int], seen: Sequence[int]) -> None:
-        self._run(
-            programs.rewind, _padded(slots, self.shape.slots), _padded(seen, self.shape.slots)
-        )
+    def rewind(self, seen: Sequence[Mapping[int, int]]) -> None:
+        self._run(programs.rewind, [self._columns(list(by_slot.items())) for by_slot in seen])
 
-    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        self._run(
-            programs.copy_blocks,
-            *(_padded(blocks, self.shape.slots) for blocks in zip(*copies, strict=True)),
-        )
+    def copy_blocks(self, copies: Sequence[Sequence[tuple[int, int]]]) -> None:
+        self._run(programs.copy_blocks, [self._columns(pairs) for pairs in copies])
 
     def sample(
-        self, slots: Sequence[int], tables: np.ndarray, unread: int, steps: int
-    ) -> programs.Report:
-        """`unread` counts the rows that the slots need besides their drafts."""
-        rows = self._rows(unread + len(slots) * (self.shape.tree_size - 1), len(slots))
+        self, slots: Sequence[Sequence[int]], tables: Tables, unread: int, steps: int
+    ) -> Results:
+        """`unread` counts the rows that the busiest replica needs besides its drafts."""
+        count = max(map(len, slots))
+        size = _bucket(count, 8, self.shape.slots)
+        rows = self._rows(max(size, unread + count * (self.shape.tree_size - 1)))
         most = programs.MOST_STEPS if steps > 1 or kernels.on_cpu_path() else 1
-        return self._run(
-            programs.sample, self._slots(slots), tables, np.int32(steps), rows=rows, most=most
-        )
+        # A copy of the tables, because the host goes on while the device may still read them.
+        operands = [
+            (_padded(own, size), table.copy(), np.int32(steps))
+            for own, table in zip(slots, tables, strict=True)
+        ]
+        return self._run(programs.sample, operands, rows=rows, most=most)
 
     def search(
-        self, groups: Sequence[Sequence[int]], tables: np.ndarray, unread: int
-    ) -> tuple[beams.Moves, np.ndarray]:
-        padded = self._groups(groups, _bucket(len(groups), 4, self.shape.slots))
+        self, groups: Sequence[Sequence[Sequence[int]]], tables: Tables, unread: int
+    ) -> Results:
+        count = _bucket(max(map(len, groups)), 4, self.shape.slots)
+        operands = [
+            (self._groups(own, count), table) for own, table in zip(groups, tables, strict=True)
+        ]
         return self._run_search(
-            programs.search, padded, tables, rows=max(self._rows(unread, 1), padded.size)
+            programs.search, operands, rows=max(self._rows(unread), operands[0][0].size)
         )
 
-    def hypotheses(self, slots: Sequence[int]) -> beams.Hypotheses:
-        return jax.tree.map(
-            lambda leaf: leaf[0], self._run_search(programs.hypotheses, self._groups([slots], 1))
+    def hypotheses(self, replica: int, slots: Sequence[int]) -> beams.Hypotheses:
+        found = self._run_search(
+            programs.hypotheses, [(groups,) for groups in self._one_group(replica, slots)]
         )
+        return jax.tree.map(lambda leaf: leaf[0], found()[replica])
 
-    def score(
-        self, slots: Sequence[int], tables: np.ndarray, unread: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        return self._run(
-            programs.score,
-            _padded(slots, self.shape.slots),
-            tables,
-            rows=self._rows(unread, self.shape.slots),
-        )
+    def score(self, slots: Sequence[Sequence[int]], tables: Tables, unread: int) -> Results:
+        operands = [
+            (_padded(own, self.shape.slots), table)
+            for own, table in zip(slots, tables, strict=True)
+        ]
+        return self._run(programs.score, operands, rows=self._rows(max(unread, self.shape.slots)))
 
-    def _slots(self, slots: Sequence[int]) -> np.ndarray:
-        return _padded(slots, _bucket(len(slots), 8, self.shape.slots))
+    def _columns(self, pairs: Sequence[tuple[int, int]]) -> tuple[np.ndarray, ...]:
+        return tuple(_padded([pair[i] for pair in pairs], self.shape.slots) for i in range(2))
 
     def _groups(self, groups: Sequence[Sequence[int]], count: int) -> np.ndarray:
-        return np.stack(
-            [
-                _padded(slots, self.shape.limits.num_beams)
-                for slots in [*groups, *[[]] * (count - len(groups))]
-            ]
-        )
+        filled = [*groups, *[()] * (count - len(groups))]
+        return np.stack([_padded(slots, self.shape.limits.num_beams) for slots in filled])
 
-    def _rows(self, wanted: int, sequences: int) -> int:
-        if kernels.on_cpu_path():  # its kernels skip the padding, so one size serves all
-            return self.shape.token_budget
-        return _bucket(
-            max(wanted, _bucket(sequences, 8, self.shape.slots)), 4, self.shape.token_budget
-        )
+    def _one_group(self, replica: int, slots: Sequence[int]) -> list[np.ndarray]:
+        return [self._groups([slots] * (i == replica), 1) for i in range(self.devices.replicas)]
 
-    def _run(self, program: Callable[..., Any], *operands: Any, **statics: int) -> Any:
-        self._state, result = _compiled(program, **statics)(self.weights, self.state, *operands)
-        return jax.device_get(result)
+    def _rows(self, wanted: int) -> int:
+        """The CPU's kernels skip the padding, so there one size serves all."""
+        budget = self.shape.token_budget
+        return budget if kernels.on_cpu_path() else _bucket(wanted, 4, budget)
 
-    def _run_search(self, program: Callable[..., Any], *operands: Any, **statics: int) -> Any:
-        search = self.state, self._pools or beams.init(self.state.decode)
-        (self._state, self._pools), result = _compiled(program, **statics)(
-            self.weights, search, *operands
+    def _run(self, program: Program, operands: Sequence[Any], **statics: int) -> Results:
+        self._state, results = self.devices.run(
+            program, self.weights, self.state, operands, **statics
         )
-        return jax.device_get(result)
+        return results
+
+    def _run_search(self, program: Program, operands: Sequence[Any], **statics: int) -> Results:
+        if self._pools is None:
+            (self._state, self._pools), _ = self.devices.run(
+                programs.init_search, self.weights, self.state, [()] * len(operands)
+            )
+        (self._state, self._pools), results = self.devices.run(
+            program, self.weights, (self._state, self._pools), operands, **statics
+        )
+        return results

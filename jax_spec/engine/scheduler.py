@@ -1,7 +1,7 @@
 """Decides which requests run, and which cache blocks they hold. It touches no device."""
 
 import enum
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,9 +34,10 @@ class Job:
     seen: int = 0  # tokens in the cache
     digests: list[bytes] = field(default_factory=list)
     prompt_length: int = field(init=False)
+    prompt_hash: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+        self.prompt_length, self.prompt_hash = len(self.tokens), hash(tuple(self.tokens))
 
     @property
     def unread(self) -> int:
@@ -51,12 +52,12 @@ class Job:
 
 @dataclass
 class Plan:
-    """What to tell the device, in this order, before it runs `jobs`."""
+    """What to tell the device, in this order, before its next step."""
 
     entering: list[Job] = field(default_factory=list)  # their slots need setting up
     placed: list[Job] = field(default_factory=list)  # they have new blocks, holding `seen` tokens
     copies: list[tuple[int, int]] = field(default_factory=list)  # from one block to another
-    jobs: list[Job] = field(default_factory=list)  # of one kind, oldest first
+    preemptions: int = 0
 
 
 def blocks_for(tokens: int) -> int:
@@ -78,7 +79,6 @@ class Scheduler:
         self.pool, self.token_budget, self.lookahead = pool, token_budget, lookahead
         self.prefix_caching = prefix_caching
         self.tables = np.empty((slots, table_width), np.int32)
-        self.preemptions = self._turn = 0
         self.clear()
 
     def clear(self) -> None:
@@ -88,6 +88,20 @@ class Scheduler:
         self.free_slots = list(reversed(range(len(self.tables))))
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
+        self._prompts = Counter[int]()
+
+    def __len__(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether every job is sampling, and none could join them."""
+        sampling = all(job.kind is Kind.SAMPLE and job.unread == 1 for job in self.running)
+        return sampling and not (self.waiting and (self.free_slots or self.waiting[0].slots))
+
+    def is_serving(self, job: Job) -> bool:
+        """Whether a job with the same prompt is here."""
+        return self._prompts[job.prompt_hash] > 0
 
     def check(self, job: Job) -> None:
         """Refuse a job that could never finish."""
@@ -97,13 +111,14 @@ class Scheduler:
             )
         if job.most_blocks > self.pool.size:
             raise ValueError(
-                f"this request may need {job.most_blocks * BLOCK} tokens of cache, and there is room for "
-                f"{self.pool.size * BLOCK}: lower max_tokens or raise cache_bytes"
+                f"this request may need {job.most_blocks * BLOCK} tokens of cache, and there is "
+                f"room for {self.pool.size * BLOCK}: lower max_tokens or raise cache_bytes"
             )
 
     def add(self, job: Job) -> None:
         self.check(job)
         self.waiting.append(job)
+        self._prompts[job.prompt_hash] += 1
 
     def remove(self, job: Job) -> None:
         """Take back all that a finished or cancelled job holds."""
@@ -111,6 +126,9 @@ class Scheduler:
         self._release(job)
         self.free_slots += reversed(job.slots)
         job.slots = []
+        self._prompts[job.prompt_hash] -= 1
+        if not self._prompts[job.prompt_hash]:
+            del self._prompts[job.prompt_hash]
 
     def plan(self, only_started: bool = False) -> Plan:
         plan, index = Plan(), 0
@@ -119,21 +137,23 @@ class Scheduler:
                 index += 1
             else:
                 self._preempt(self.running[-1])
+                plan.preemptions += 1
         while (
             self.waiting
             and (self.waiting[0].slots or not only_started)
             and self._admit(self.waiting[0], plan)
         ):
             self.running.append(self.waiting.popleft())
-        for job in self.running:
-            if job.kind is Kind.SAMPLE:  # room for trees, as far as it is free
-                wanted = blocks_for(len(job.tokens) + self.lookahead)
-                self._grow(job, 0, min(wanted, len(job.blocks[0]) + self.pool.available))
-
-        kinds = [kind for kind in Kind if any(job.kind is kind for job in self.running)]
-        self._turn += 1
-        plan.jobs = [job for job in self.running if job.kind is kinds[self._turn % len(kinds)]]
+        self.look_ahead(self.lookahead)
         return plan
+
+    def look_ahead(self, tokens: int) -> bool:
+        """Give room for further tokens and their trees. Returns whether there was enough for all."""
+        for job in self.running:
+            if job.kind is Kind.SAMPLE:
+                wanted = blocks_for(len(job.tokens) + tokens)
+                self._grow(job, 0, min(wanted, len(job.blocks[0]) + self.pool.available))
+        return self.pool.available > 0
 
     def advance(self, job: Job, seen: int, new_tokens: Sequence[int] = ()) -> None:
         """Record a step. The blocks that it has filled enter the prefix cache."""
@@ -201,7 +221,6 @@ class Scheduler:
         self.running.remove(job)
         self._release(job)
         self.waiting.appendleft(job)
-        self.preemptions += 1
         if job.kind is Kind.BEAMS:
             del job.tokens[job.prompt_length :]
 

@@ -25,6 +25,12 @@ SETTINGS = [
     "chat_template.*",
 ]
 WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+# What recent versions of transformers call the published tensors.
+_GRANITE_NAMES = {
+    "router.weight": "router.layer.weight",
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+}
 INDEX = "model.safetensors.index.json"
 _DTYPES = {
     "BF16": jnp.bfloat16,
@@ -81,7 +87,7 @@ class Safetensors(Mapping[str, Any]):
 
     def __init__(self, files: list[Path]) -> None:
         self.headers: dict[str, jax.ShapeDtypeStruct] = {}
-        self._files: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         for path in files:
             try:
                 with safe_open(path, "numpy") as file:
@@ -96,7 +102,7 @@ class Safetensors(Mapping[str, Any]):
                 self.headers[name] = jax.ShapeDtypeStruct(
                     tuple(tensor.get_shape()), _DTYPES[tensor.get_dtype()]
                 )
-                self._files[name] = path
+                self._places[name] = path, name
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Safetensors":
@@ -111,8 +117,12 @@ class Safetensors(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         # Opened anew each time: pages of an open mapping would count as our memory.
-        with safe_open(self._files[name], "numpy") as file:
-            return file.get_tensor(name)
+        path, stored_name = self._places[name]
+        with safe_open(path, "numpy") as file:
+            return file.get_tensor(stored_name)
+
+    def rename(self, old: str, new: str) -> None:
+        self.headers[new], self._places[new] = self.headers.pop(old), self._places.pop(old)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.headers)
@@ -135,4 +145,7 @@ def read_params(model: str | os.PathLike[str], config: Config) -> Safetensors:
             name == "lm_head.weight" and config.tied_embedding
         ):
             del params.headers[name]
+        layer, _, rest = name.partition(".block_sparse_moe.")
+        if config.family == "granitemoe" and rest in _GRANITE_NAMES:
+            params.rename(name, f"{layer}.block_sparse_moe.{_GRANITE_NAMES[rest]}")
     return params

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,17 @@ from jaxtyping import Float32
 from jax_spec.kernels.linear import Gate
 from jax_spec.ragged import AttentionSpec
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
+FAMILIES = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma2",
+    "gemma3_text",
+    "granitemoe",
+    "mixtral",
+    "qwen3_moe",
+)
 ACTIVATIONS = {"silu": Gate.SILU, "gelu_pytorch_tanh": Gate.GELU}
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -50,9 +60,10 @@ class Rope:
 class Config:
     """A decoder's architecture. `Config.read` makes one from the keys of a `config.json`."""
 
+    family: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int  # of each expert, if there are any
     q_heads: int
     kv_heads: int
     head_size: int
@@ -73,6 +84,13 @@ class Config:
     embedding_scale: float
     attention_cap: float
     logit_cap: float
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    experts: int = 0
+    top_k: int = 0
+    renormalize_gates: bool = True  # over the chosen experts
+    tensor_axis: str | None = None  # these two name mesh axes, in one device's share of a decoder
+    expert_axis: str | None = None
 
     @property
     def layers(self) -> int:
@@ -118,7 +136,14 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
     },
+    "mixtral": {
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-5,
+    },
     "qwen2": _QWEN,
+    "qwen3_moe": _QWEN | {"num_key_value_heads": 4},
     "qwen3": _QWEN | {"head_dim": 128},
     "gemma2": _GEMMA
     | {
@@ -153,7 +178,7 @@ def _windows(family: str, json: Mapping[str, Any]) -> tuple[int, ...]:
         sliding = [(layer + 1) % period != 0 for layer in layers]
     else:
         first = json["max_window_layers"] if family in ("qwen2", "qwen3") else 0
-        sliding = [family != "llama" and layer >= first for layer in layers]
+        sliding = [family not in ("llama", "granitemoe") and layer >= first for layer in layers]
     return tuple(
         _size(json, "sliding_window") if s and json.get("sliding_window") else 0 for s in sliding
     )
@@ -171,6 +196,42 @@ def _ropes(family: str, json: Mapping[str, Any], head_size: int) -> tuple[Rope, 
             {"rope_theta": json["rope_local_base_freq"]} | given.get("sliding_attention", {})
         )
     return tuple(Rope.read(one, head_size) for one in settings)
+
+
+def _with_experts(config: Config, json: Mapping[str, Any]) -> Config:
+    experts, top_k = (
+        _size(json, "num_experts" if "num_experts" in json else "num_local_experts"),
+        _size(json, "num_experts_per_tok"),
+    )
+    if top_k > experts:
+        raise ValueError(f"num_experts_per_tok is {top_k}, and there are {experts} experts")
+    config = replace(config, experts=experts, top_k=top_k)
+    if config.family == "qwen3_moe":
+        if json.get("mlp_only_layers") or json.get("decoder_sparse_step", 1) != 1:
+            raise ValueError(
+                "dense layers among experts (mlp_only_layers, decoder_sparse_step) are not supported"
+            )
+        return replace(
+            config,
+            intermediate_size=_size(json, "moe_intermediate_size"),
+            renormalize_gates=bool(json.get("norm_topk_prob")),
+        )
+    if config.family == "granitemoe":
+        keys = (
+            "embedding_multiplier",
+            "attention_multiplier",
+            "residual_multiplier",
+            "logits_scaling",
+        )
+        embedding, attention, residual, logits = (float(json.get(key, 1)) for key in keys)
+        return replace(
+            config,
+            embedding_scale=embedding,
+            attention_scale=attention,
+            residual_scale=residual,
+            logit_scale=1 / logits,
+        )
+    return config
 
 
 def _read(json: Mapping[str, Any]) -> Config:
@@ -204,8 +265,13 @@ def _read(json: Mapping[str, Any]) -> Config:
         raise ValueError(
             "num_key_value_heads must divide num_attention_heads, and head_dim be even"
         )
-    attention_bias = bool(json.get("attention_bias")) and family not in ("mistral", "qwen2")
-    return Config(
+    attention_bias = bool(json.get("attention_bias")) and family not in (
+        "mistral",
+        "mixtral",
+        "qwen2",
+    )
+    config = Config(
+        family=family,
         vocab_size=_size(json, "vocab_size"),
         hidden_size=hidden,
         intermediate_size=_size(json, "intermediate_size"),
@@ -224,9 +290,12 @@ def _read(json: Mapping[str, Any]) -> Config:
         qkv_bias=attention_bias or family == "qwen2",
         out_bias=attention_bias,
         mlp_bias=family == "llama" and bool(json.get("mlp_bias")),
-        head_norms=family in ("qwen3", "gemma3_text"),
+        head_norms=family in ("qwen3", "qwen3_moe", "gemma3_text"),
         sandwich_norms=gemma,
         embedding_scale=hidden**0.5 if gemma else 1.0,
         attention_cap=float((family == "gemma2" and json["attn_logit_softcapping"]) or 0),
         logit_cap=float((gemma and json.get("final_logit_softcapping")) or 0),
+    )
+    return (
+        _with_experts(config, json) if family in ("granitemoe", "mixtral", "qwen3_moe") else config
     )

@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float32, Int32
 
-from jax_spec import kernels
+from jax_spec import balance, kernels
 from jax_spec.kernels.pages import on_huge_pages
 from jax_spec.models import tensors
 from jax_spec.models.config import Config
 from jax_spec.models.interface import Model, Output
-from jax_spec.models.layer import Layer, Scale, norm, run_layer
-from jax_spec.models.linear import Count, Dense, Rows, Weight, embed, linear
+from jax_spec.models.layer import Chosen, Layer, Scale, norm, run_layer
+from jax_spec.models.linear import Count, Dense, Rows, Weight, embed, linear, outputs_of
 from jax_spec.pytree import pytree, static, take
 from jax_spec.ragged import AttentionSpec, Batch, KVCache, Layout, Plan
 
@@ -25,7 +26,7 @@ def for_inference(
 ) -> dict[str, Any]:
     """The weights as this platform multiplies fastest: on a CPU, packed and on huge pages."""
     if not kernels.on_cpu_path():
-        return fields
+        return jax.tree.map(jnp.array, fields)
     return on_huge_pages(
         {name: pack(x) if isinstance(x, Dense) else x for name, x in fields.items()}
     )
@@ -45,12 +46,11 @@ def paged_layer(
     rotations: Array,
     x: Rows,
     live: Count,
-    normed: Rows | None = None,
-) -> tuple[KVCache, Rows]:
+) -> tuple[KVCache, Rows, Chosen]:
     def attend(qkv: Rows, head_norms: Array | None) -> tuple[KVCache, Rows]:
         return cache.attend(plan, index, qkv, rotations, head_norms, spec)
 
-    return run_layer(config, layer, x, live, attend, normed)
+    return run_layer(config, layer, x, live, attend, turn=plan.batch.positions.sum())
 
 
 @pytree
@@ -85,15 +85,27 @@ class Decoder(Model):
         return {
             name: x
             for parts, owner in groups
-            for name, x in tensors.export(parts, owner, self.config.dtype).items()
+            for name, x in tensors.export(parts, vars(owner), self.config.dtype).items()
         }
 
-    def embed(self, tokens: Int32[Array, " rows"], live: Count) -> Rows:
-        scale = float(np.asarray(self.config.embedding_scale, jnp.dtype(self.config.dtype)))
-        return embed(self.embedding, tokens, live, scale)
+    def embed(self, tokens: Int32[Array, " rows"], live: Count, scaled: bool = True) -> Rows:
+        scale, axis = self.config.embedding_scale if scaled else 1.0, self.config.tensor_axis
+        if self.config.sandwich_norms:  # Gemma was trained with the scale rounded
+            scale = float(np.asarray(scale, jnp.dtype(self.config.dtype)))
+        if axis is None:
+            return embed(self.embedding, tokens, live, scale)
+        owner, row = jnp.divmod(tokens, outputs_of(self.embedding))
+        mine = (owner == lax.axis_index(axis))[:, None]
+        return lax.psum(jnp.where(mine, embed(self.embedding, row, live, scale), 0), axis)
 
     def unembed(self, normed: Rows, live: Count) -> Rows:
-        return linear(self.head or self.embedding, normed, live, cap=self.config.logit_cap)
+        config, head = self.config, self.head or self.embedding
+        logits = linear(head, normed, live, scale=config.logit_scale, cap=config.logit_cap)
+        if config.tensor_axis is None:
+            return logits
+        return lax.all_gather(logits, config.tensor_axis, axis=1, tiled=True)[
+            :, : config.vocab_size
+        ]
 
     def init_cache(self, layout: Layout) -> KVCache:
         config = self.config
@@ -106,18 +118,21 @@ class Decoder(Model):
     ) -> tuple[KVCache, Output]:
         config, plan, live = self.config, Plan.of(batch), batch.live_rows
         rotations = take(self.rotations, batch.positions)
-        stream = [self.embed(batch.tokens, live)]
+        stream, counts = [self.embed(batch.tokens, live)], []
         for i, layer in enumerate(self.layers):
             spec, rotation = config.attention(i), rotations[config.rope_index(i)]
-            cache, x = paged_layer(
+            cache, x, chosen = paged_layer(
                 config, spec, layer, cache, plan, np.int32(i), rotation, stream[-1], live
             )
             stream.append(x)
+            if chosen is not None:
+                counts.append(balance.count(chosen, config.experts))
         wanted = norm(config, self.final_norm, stream[-1], batch.live_logits, rows=batch.logit_rows)
         stream[-1] = norm(config, self.final_norm, stream[-1], live)
         hidden = tuple(stream[tap] for tap in taps)
+        logits = self.unembed(wanted, batch.live_logits)
         return cache, Output(
-            self.unembed(wanted, batch.live_logits), hidden, failed=plan.atoms.overflow
+            logits, hidden, jnp.stack(counts) if counts else None, plan.atoms.overflow
         )
 
     def commit(self, cache: KVCache, batch: Batch, path: Int32[Array, "n depth"]) -> KVCache:

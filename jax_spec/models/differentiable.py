@@ -75,7 +75,7 @@ def forward(
             attend = functools.partial(
                 _attend, config, i, rotations[config.rope_index(i)], distance, visible
             )
-            _, x = run_layer(config, layer, x, rows, attend)
+            _, x, _ = run_layer(config, layer, x, rows, attend)
         return model.unembed(norm(config, model.final_norm, x, rows), rows).reshape(
             batch, length, -1
         )

@@ -1,18 +1,22 @@
-"""One decoder layer: the same code serves the paged cache, training, and draft heads."""
+"""One decoder layer: the same code serves the paged cache, training, draft heads and meshes."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
+from jax import lax
 from jaxtyping import Array, Float32, Int32
 
+from jax_spec import balance
+from jax_spec.kernels.experts import choose_experts, mix_experts
 from jax_spec.kernels.norm import rms_norm
 from jax_spec.models.config import Config
-from jax_spec.models.linear import Count, Rows, Weight, linear
+from jax_spec.models.linear import Count, Rows, Weight, grouped, linear
 from jax_spec.pytree import pytree
 
 C = TypeVar("C")
 Scale = Float32[Array, " hidden"]
 HeadNorms = Float32[Array, "2 head_size"] | None
+Chosen = Int32[Array, "rows top_k"] | None
 
 # Takes the fused queries, keys and values; returns the new cache and each row's mixed values.
 Attend = Callable[[Rows, HeadNorms], tuple[C, Rows]]
@@ -20,6 +24,8 @@ Attend = Callable[[Rows, HeadNorms], tuple[C, Rows]]
 
 @pytree
 class Layer:
+    """With a router, `gate_up` and `down` are stacks: of experts, or of a placement's slots."""
+
     qkv: Weight
     out: Weight
     gate_up: Weight
@@ -29,6 +35,8 @@ class Layer:
     head_norms: HeadNorms = None
     post_attention_norm: Scale | None = None
     post_mlp_norm: Scale | None = None
+    router: Weight | None = None
+    placement: balance.Placement | None = None
 
 
 def _effective(config: Config, scale: Array) -> Array:
@@ -52,9 +60,30 @@ def norm(
 def _add_block(
     config: Config, weight: Weight, post_norm: Scale | None, y: Rows, x: Rows, live: Count
 ) -> Rows:
-    if post_norm is None:
-        return linear(weight, y, live, residual=x)
-    return norm(config, post_norm, linear(weight, y, live), live, residual=x)
+    fused = post_norm is None and config.tensor_axis is None
+    y = linear(weight, y, live, residual=x if fused else None, scale=config.residual_scale)
+    if fused:
+        return y
+    y = lax.psum(y, config.tensor_axis) if config.tensor_axis else y
+    return x + y if post_norm is None else norm(config, post_norm, y, live, residual=x)
+
+
+def _add_experts(
+    config: Config, layer: Layer, router: Weight, y: Rows, x: Rows, live: Count, turn: Array | int
+) -> tuple[Rows, Chosen]:
+    chosen, gates = choose_experts(
+        linear(router, y, live), live, k=config.top_k, renormalize=config.renormalize_gates
+    )
+    slots, axis = chosen, config.expert_axis
+    if layer.placement is not None and axis:
+        first = lax.axis_index(axis) * layer.placement.slot_expert.shape[1]
+        slots = balance.route(layer.placement, chosen, turn) - first
+    outputs = grouped(layer.down, grouped(layer.gate_up, y[:, None], slots, live), slots, live)
+    outputs = lax.psum(outputs, axis) if axis else outputs  # exact: all ranks but one hold zeros
+    if config.tensor_axis in (None, axis):
+        return mix_experts(outputs, gates, x, live, scale=config.residual_scale), chosen
+    partial = mix_experts(outputs, gates, None, live, scale=config.residual_scale)
+    return x + lax.psum(partial, config.tensor_axis), chosen
 
 
 def run_layer(
@@ -64,11 +93,19 @@ def run_layer(
     live: Count,
     attend: Attend[C],
     normed: Rows | None = None,
-) -> tuple[C, Rows]:
-    """Attention reads `normed` if it is given, and else the layer's own norm of `x`."""
+    turn: Array | int = 0,
+) -> tuple[C, Rows, Chosen]:
+    """Returns the cache, the new residual stream, and the experts that each row chose.
+
+    Attention reads `normed` if it is given, and else the layer's own norm of `x`. `turn` should
+    change from step to step, so that an expert's replicas take turns.
+    """
     normed = norm(config, layer.attention_norm, x, live) if normed is None else normed
     head_norms = None if layer.head_norms is None else _effective(config, layer.head_norms)
     cache, mixed = attend(linear(layer.qkv, normed, live), head_norms)
     x = _add_block(config, layer.out, layer.post_attention_norm, mixed, x, live)
-    gated = linear(layer.gate_up, norm(config, layer.mlp_norm, x, live), live)
-    return cache, _add_block(config, layer.down, layer.post_mlp_norm, gated, x, live)
+    normed = norm(config, layer.mlp_norm, x, live)
+    if layer.router:
+        return cache, *_add_experts(config, layer, layer.router, normed, x, live, turn)
+    gated = linear(layer.gate_up, normed, live)
+    return cache, _add_block(config, layer.down, layer.post_mlp_norm, gated, x, live), None

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
 from jax_spec.kernels import linear as gemm
+from jax_spec.kernels.experts import grouped_linear, multiply_groups
 from jax_spec.kernels.linear import Gate
 from jax_spec.pytree import pytree, static, take
 
@@ -18,11 +19,14 @@ Count = Int32[Array, ""]
 class Dense:
     """As in a checkpoint: differentiable, and multiplied by XLA."""
 
-    matrix: Float[Array, "outputs inputs"]
+    matrix: Float[Array, "*experts outputs inputs"]
     bias: Float32[Array, " outputs"] | None = None
     gate: Gate = static(default=Gate.NONE)
 
+    @jax.jit
     def packed(self) -> "Packed":
+        if self.matrix.ndim == 3:
+            return jax.vmap(Dense.packed)(self)
         outputs, inputs = self.matrix.shape
         bias = None if self.bias is None else gemm.order_outputs(self.bias, self.gate)
         return Packed(
@@ -37,6 +41,8 @@ class Dense:
     @jax.jit
     def quantized(self) -> "Packed":
         """Packed as int8, with one unit per output. For drafts, which cannot change the result."""
+        if self.matrix.ndim == 3:  # the grouped GEMM has no int8 form
+            return self.packed()
         matrix = self.matrix.astype(jnp.float32)
         units = jnp.maximum(jnp.abs(matrix).max(1), 1e-30) / 127
         integers = replace(self, matrix=jnp.round(matrix / units[:, None]).astype(jnp.int8))
@@ -58,6 +64,8 @@ class Packed:
     inputs: int = static()
 
     def dense(self) -> Dense:
+        if self.panels.ndim == 5:
+            return jax.vmap(Packed.dense)(self)
         units, bias = jax.tree.map(
             lambda x: gemm.restore_outputs(x, self.features, self.gate), (self.units, self.bias)
         )
@@ -66,6 +74,10 @@ class Packed:
 
 
 Weight = Dense | Packed
+
+
+def outputs_of(weight: Weight) -> int:
+    return len(weight.matrix) if isinstance(weight, Dense) else weight.features
 
 
 def linear(
@@ -83,6 +95,17 @@ def linear(
         return gemm.finish(sums, weight.bias, residual, weight.gate, scale, cap)
     options = {"features": weight.features, "gate": weight.gate, "scale": scale, "cap": cap}
     return gemm.linear(x, weight.panels, weight.units, weight.bias, residual, live_rows, **options)  # type: ignore[arg-type]
+
+
+def grouped(
+    weight: Weight, x: Float32[Array, "rows #k _"], groups: Int32[Array, "rows k"], live_rows: Count
+) -> Float32[Array, "rows k _"]:
+    """Project each entry by its group's matrix in a stack. Other entries give zeros."""
+    if isinstance(weight, Dense):
+        return multiply_groups(x, weight.matrix, groups, weight.gate)
+    return grouped_linear(
+        x, weight.panels, groups, live_rows, features=weight.features, gate=weight.gate
+    )
 
 
 def embed(

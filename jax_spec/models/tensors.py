@@ -1,7 +1,7 @@
 """Which checkpoint tensors make up each weight. Loading, checking and exporting all read this."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,13 @@ from jax_spec.models.linear import Dense, Weight
 
 Params = Mapping[str, Float[Array, "..."]]  # by checkpoint name, in checkpoint shapes
 Shapes = dict[str, tuple[int, ...]]
+
+
+def _join(params: Params, names: Iterable[str], dtype: DTypeLike) -> Array:
+    """Tensors from a file stay on the host, until each device is given its share."""
+    arrays = [params[name] for name in names]
+    xp: Any = np if all(isinstance(x, np.ndarray) for x in arrays) else jnp
+    return xp.concatenate([xp.asarray(x, jnp.dtype(dtype)) for x in arrays])
 
 
 @dataclass(frozen=True)
@@ -38,12 +45,10 @@ class Projection:
 
     def fuse(self, params: Params, dtype: DTypeLike) -> Dense:
         def joined(kind: str) -> Array:
-            return jnp.concatenate(
-                [jnp.asarray(params[f"{name}.{kind}"], dtype) for name in self.outputs]
-            )
+            return _join(params, [f"{name}.{kind}" for name in self.outputs], dtype)
 
         return Dense(
-            joined("weight"), joined("bias").astype(jnp.float32) if self.bias else None, self.gate
+            joined("weight"), joined("bias").astype(np.float32) if self.bias else None, self.gate
         )
 
     def split(self, weight: Weight) -> dict[str, Array]:
@@ -65,14 +70,74 @@ class Scales:
         return {f"{name}.weight": (self.size,) for name in self.modules}
 
     def fuse(self, params: Params, dtype: DTypeLike) -> Array:
-        scales = [jnp.asarray(params[name], dtype).astype(jnp.float32) for name in self.shapes()]
-        return jnp.stack(scales) if len(scales) > 1 else scales[0]
+        scales = _join(params, self.shapes(), dtype).astype(np.float32)
+        return scales.reshape(-1, self.size) if len(self.modules) > 1 else scales
 
     def split(self, scales: Array) -> dict[str, Array]:
         return dict(zip(self.shapes(), scales.reshape(-1, self.size), strict=True))
 
 
-Parts = dict[str, Projection | Scales]  # by field name
+@dataclass(frozen=True)
+class Experts:
+    """One projection of every expert: stored as one stack, or by expert if the names have a {}."""
+
+    modules: tuple[str, ...]
+    shape: tuple[int, int, int]
+    gate: Gate = Gate.NONE
+
+    def shapes(self) -> Shapes:
+        count, outputs, inputs = self.shape
+        if "{}" not in self.modules[0]:
+            return {f"{self.modules[0]}.weight": self.shape}
+        each = outputs // len(self.modules), inputs
+        return {
+            f"{name.format(expert)}.weight": each
+            for expert in range(count)
+            for name in self.modules
+        }
+
+    def fuse(self, params: Params, dtype: DTypeLike) -> Dense:
+        return Dense(_join(params, self.shapes(), dtype).reshape(self.shape), None, self.gate)
+
+    def split(self, weight: Weight) -> dict[str, Array]:
+        shapes = self.shapes()
+        return dict(
+            zip(
+                shapes, weight.dense().matrix.reshape(-1, *next(iter(shapes.values()))), strict=True
+            )
+        )
+
+
+Parts = dict[str, Projection | Scales | Experts]  # by field name
+
+# The module of a layer's experts; and in it the router, the gate and up, and the down projections.
+_EXPERT_NAMES = {
+    "granitemoe": ("block_sparse_moe", "router.layer", ["input_linear"], "output_linear"),
+    "mixtral": ("block_sparse_moe", "gate", ["experts.{}.w1", "experts.{}.w3"], "experts.{}.w2"),
+    "qwen3_moe": (
+        "mlp",
+        "gate",
+        ["experts.{}.gate_proj", "experts.{}.up_proj"],
+        "experts.{}.down_proj",
+    ),
+}
+
+
+def _expert_parts(config: Config, prefix: str) -> Parts:
+    module, router, gate_up, down = _EXPERT_NAMES[config.family]
+    count, hidden, inner, prefix = (
+        config.experts,
+        config.hidden_size,
+        config.intermediate_size,
+        f"{prefix}.{module}",
+    )
+    return {
+        "router": Projection({f"{prefix}.{router}": count}, hidden),
+        "gate_up": Experts(
+            tuple(f"{prefix}.{name}" for name in gate_up), (count, 2 * inner, hidden), config.gate
+        ),
+        "down": Experts((f"{prefix}.{down}",), (count, hidden, inner)),
+    }
 
 
 def layer_parts(config: Config, prefix: str, qkv_inputs: int | None = None) -> Parts:
@@ -103,7 +168,7 @@ def layer_parts(config: Config, prefix: str, qkv_inputs: int | None = None) -> P
         parts["head_norms"] = Scales(
             (f"{attention}.q_norm", f"{attention}.k_norm"), config.head_size
         )
-    return parts
+    return parts | _expert_parts(config, prefix) if config.experts else parts
 
 
 def decoder_parts(config: Config) -> list[Parts]:
@@ -130,6 +195,10 @@ def parameter_count(config: Config) -> int:
     return sum(map(math.prod, all_shapes(decoder_parts(config)).values()))
 
 
+def expert_parameter_count(config: Config) -> int:
+    return 3 * config.layers * config.experts * config.hidden_size * config.intermediate_size
+
+
 def check_params(expected: Shapes, params: Params) -> None:
     """Refuse missing, unknown, misshapen and non-float tensors, without reading any."""
     if not isinstance(params, Mapping):
@@ -142,9 +211,8 @@ def check_params(expected: Shapes, params: Params) -> None:
         "hold unknown": found.keys() - expected.keys(),
     }.items():
         if names:
-            raise ValueError(
-                f"the weights {problem} tensors: {', '.join(sorted(map(str, names))[:4])} ({len(names)} in all)"
-            )
+            some = ", ".join(sorted(map(str, names))[:4])
+            raise ValueError(f"the weights {problem} tensors: {some} ({len(names)} in all)")
     for name, shape in expected.items():
         if (actual := getattr(found[name], "shape", None)) != shape:
             raise ValueError(f"{name} has shape {actual}, and the config needs {shape}")
@@ -155,13 +223,13 @@ def check_params(expected: Shapes, params: Params) -> None:
 def assemble(
     parts: Parts, params: Params, dtype: DTypeLike, finish: Callable[[Any], Any]
 ) -> dict[str, Any]:
-    """Fuse one group's tensors into fields, and pass them through `finish` before the next is read."""
+    """Fuse one group's tensors into fields, and `finish` them before the next group is read."""
     return finish({field: part.fuse(params, dtype) for field, part in parts.items()})
 
 
-def export(parts: Parts, owner: Any, dtype: DTypeLike) -> dict[str, Array]:
+def export(parts: Parts, fields: Mapping[str, Any], dtype: DTypeLike) -> dict[str, Array]:
     """Undo `assemble`, exactly."""
-    tensors = (part.split(getattr(owner, field)) for field, part in parts.items())
+    tensors = (part.split(fields[field]) for field, part in parts.items())
     return {name: jnp.array(x, dtype) for split in tensors for name, x in split.items()}
 
 

@@ -29,7 +29,7 @@ class Recipe:
     max_tokens: int = 160
     temperature: float = 0.7
     draft_vocab_size: int = 8192
-    updates: int = 1000
+    updates: int = 600
     batch: int = 4
     length: int = 384
     steps: int = 3  # how deep drafting is imitated

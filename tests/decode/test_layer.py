@@ -74,7 +74,7 @@ def by_hand(prompt, params):
             x[x < np.sort(x)[-params.top_k]] = -np.inf
             probs = np.exp(log_softmax(x))
             x[[top_p < 1 and probs[probs > p].sum() >= top_p for p in probs]] = -np.inf
-            token = np.argmax(x + noise_of(noise.stream_key(params.seed), len(text)))
+            token = np.argmax(x + np.asarray(noise_of(noise.stream_key(params.seed), len(text))))
         text.append(int(token))
         log_probs.append(log_softmax(raw if params.logprobs_mode == "raw_logprobs" else x)[token])
         decayed = max(top_p * params.top_p_decay, min(top_p, params.top_p_min))

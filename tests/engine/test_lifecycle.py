@@ -14,13 +14,13 @@ GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
 
 def assert_all_free(engine):
-    scheduler = engine._core.scheduler
+    [scheduler] = engine._core.schedulers
     assert scheduler.pool.available == scheduler.pool.size
     assert len(set(scheduler.free_slots)) == len(scheduler.tables)
 
 
 def test_random_adds_steps_cancels_and_updates(folder, rng):
-    engine = small_engine(folder, token_budget=9, cache_bytes=14 * 3 * 2 * 2 * 16 * 16 * 2)
+    engine = small_engine(folder, token_budget=9, cache_bytes=7 * 3 * 2 * 2 * 16 * 16 * 2)
     versions, prompts = [tiny(seed)[1] for seed in (0, 1)], random_prompts(rng, 5, longest=70)
     answers = []
     for weights in versions:
@@ -112,7 +112,7 @@ def test_live_weights_need_no_files_and_match_the_differentiable_pass():
 
     np.testing.assert_allclose(log_probs(params), out.logprobs, atol=1e-4)
     gradients = jax.jit(jax.grad(lambda params: log_probs(params).sum()))(params)
-    engine.update_weights({name: params[name] + 1e-3 * gradients[name] for name in params})
+    engine.update_weights({name: params[name] + 1e-5 * gradients[name] for name in params})
     assert sum(engine.score(tokens[:, 2:])[0][2:]) > out.cumulative_logprob
     with pytest.raises(ValueError, match="needs a tokenizer"):
         engine.generate(["text"])

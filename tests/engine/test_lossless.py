@@ -31,7 +31,7 @@ MIXED = [
     SamplingParams(num_beams=3, n=2, max_tokens=20),
 ] * 3
 PROMPTS = random_prompts(np.random.default_rng(0), len(MIXED), longest=90)
-TIGHT = 14 * 3 * 2 * 2 * 16 * 16 * 2  # bytes of 14 blocks
+TIGHT = 11 * 3 * 2 * 2 * 16 * 16 * 2  # bytes of 11 blocks
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,8 @@ class Device:
     """Stores in each cell the whole text that led to it, so that a wrongly shared block shows."""
 
     def __init__(self, scheduler, rng):
-        self.scheduler, self.rng, self.cells, self.beams, self.computed = scheduler, rng, {}, {}, 0
+        self.scheduler, self.rng, self.cells, self.beams = scheduler, rng, {}, {}
+        self.computed = self.preemptions = 0
 
     def cell(self, slot, position):
         block = self.scheduler.tables[slot, position // 16]
@@ -45,7 +46,8 @@ class Device:
         self.beams |= {job: [list(job.tokens)] for job in plan.entering}
         for source, target in plan.copies:
             self.cells |= {(target, i): self.cells.get((source, i)) for i in range(16)}
-        for job in plan.jobs:
+        self.preemptions += plan.preemptions
+        for job in list(self.scheduler.running):
             end, texts = min(len(job.tokens), job.seen + BUDGET // 2), self.beams[job]
             for slot, text in zip(job.slots, texts, strict=False):
                 self.feed(slot, text, job.seen, end)
@@ -70,7 +72,7 @@ class Device:
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_traffic_reads_only_its_own_text_and_leaks_nothing(seed):
-    rng, scheduler = np.random.default_rng(seed), make(blocks=11, slots=6)
+    rng, scheduler = np.random.default_rng(seed), make(blocks=12, slots=6)
     device = Device(scheduler, rng)
     for _ in range(400):
         if rng.random() < 0.12:
@@ -90,8 +92,8 @@ def test_random_traffic_reads_only_its_own_text_and_leaks_nothing(seed):
             scheduler.remove(jobs[rng.integers(len(jobs))])
         device.step()
     device.drain()
-    assert scheduler.preemptions
-    assert (scheduler.pool.available, sorted(scheduler.free_slots)) == (11, list(range(6)))
+    assert device.preemptions
+    assert (scheduler.pool.available, sorted(scheduler.free_slots)) == (12, list(range(6)))
     assert (scheduler.tables == -1).all()
 
 

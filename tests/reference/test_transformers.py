@@ -160,6 +160,22 @@ LLAMA3 = {
 }
 GEMMA = {"sliding_window": 7, "head_dim": 16, "query_pre_attn_scalar": 9}
 FAMILIES = {
+    "mixtral": ("mixtral", {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "head_dim": 16},
+    ),
+    "granite-moe": (
+        "granitemoe",
+        {
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.1,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 2.0,
+        },
+    ),
     "llama2": (
         "llama",
         {
@@ -212,6 +228,17 @@ def test_each_family_on_a_tiny_checkpoint(name, tmp_path, rng):
     np.testing.assert_allclose(log_softmax(all_logits(model, ids)), expected, atol=2e-4)
     differentiable = jax.jit(models.forward, static_argnums=0)(config, model.params(), ids[None])
     np.testing.assert_allclose(log_softmax(differentiable[0]), expected, atol=2e-4)
+
+
+def test_granite_gives_the_same_greedy_tokens():
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    [out] = Engine.from_pretrained(name, dtype="float32", max_len=256).generate(
+        CHATS[:1], SamplingParams(temperature=0, max_tokens=32)
+    )
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # Each token is their argmax after the same text, which is greedy decoding in one pass.
+    logits = their_logits(reference, out.prompt_token_ids + out.token_ids)[-33:-1]
+    assert out.token_ids == logits.argmax(1).tolist()
 
 
 def test_an_archive_that_torch_wrote(tmp_path):

@@ -30,31 +30,53 @@ struct Epilogue {
   Out<float, 2> y;
 
   // When gated, a panel's first half is the gate and its second the value.
-  void write(const float* sums, float row_unit, int64_t row, int64_t panel) const {
-    const bool gated = gate != Gate::kNone;
-    const int width = gated ? kHalf : kPanel;
-    auto biased = [&](int i) {
-      Vec sum = load(sums + i);
+  INLINE void write(const float* sums, float row_unit, int64_t row, int64_t panel) const {
+    Vec values[kPanel / kLanes];
+    UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
+      const int64_t output = panel * kPanel + v * kLanes;
+      values[v] = load(sums + v * kLanes);
       if (units) {
-        sum = __builtin_convertvector(IntVec(sum), Vec) * row_unit *
-              load(units.at(panel * kPanel + i));
+        values[v] = __builtin_convertvector(IntVec(values[v]), Vec) * row_unit * load(units.at(output));
       }
-      return bias ? sum + load(bias.at(panel * kPanel + i)) : sum;
+      if (bias) values[v] += load(bias.at(output));
+    }
+    auto finish = [&](Vec value, int64_t column) {
+      value = cap > 0 ? soft_cap(scale * value, cap) : scale * value;
+      if (residual) value += load(residual.at(row, column), y.shape[1] - column);
+      store(y.at(row, column), y.shape[1] - column, value);
     };
-    for (int i = 0; i < width; i += kLanes) {
-      const int64_t column = panel * width + i, left = y.shape[1] - column;
-      Vec value = scale * (gated ? activate(gate, biased(i)) * biased(kHalf + i) : biased(i));
-      if (cap > 0) value = soft_cap(value, cap);
-      if (residual) value += load(residual.at(row, column), left);
-      store(y.at(row, column), left, value);
+    if (gate == Gate::kNone) {
+      for (int v = 0; v < kPanel / kLanes; ++v) finish(values[v], panel * kPanel + v * kLanes);
+    } else {
+      for (int v = 0; v < kHalf / kLanes; ++v) {
+        finish(activate(gate, values[v]) * values[kHalf / kLanes + v], panel * kHalf + v * kLanes);
+      }
     }
   }
 };
 
+// Multiplies packed rows by one panel, and calls `emit(row, sums)` for each.
+template <class W, class Emit>
+void multiply_panel(const Input<W>* packed, Tiling tiles, const W* panel, int64_t inputs, Emit emit) {
+  // A lone sweep fetches just ahead of itself. Several sweeps share the fetching of the next panel.
+  constexpr int64_t kStep = kPanel * kDepth<W>;
+  const bool lone = tiles.count == 1 && takes_one_sweep(tiles.rows);
+  Weights<W> weights{{panel, panel + kStep / 2},
+                     kStep,
+                     reinterpret_cast<const char*>(panel) + (lone ? 8192 : inputs * kPanel * sizeof(W)),
+                     round_up(ceil_div(kStep * sizeof(W), tiles.count), 2)};
+  alignas(64) float sums[kTileRows][kPanel];
+  for (int64_t tile = 0, first = 0; tile < tiles.count; ++tile) {
+    const int64_t height = tiles.first(tile + 1) - first;
+    multiply_tile<W, true>(packed + first * inputs, height, weights, inputs / kRun, sums[0], kPanel);
+    for (int64_t r = 0; r < height; ++r) emit(first++, sums[r]);
+  }
+}
+
 template <class W>
 void multiply_rows(In<float, 2> x, int64_t first_row, Tiling tiles, In<W, 4> panels,
                    const Epilogue& epilogue) {
-  const int64_t inputs = panels.shape[1] * kDepth<W>, runs = inputs / kRun;
+  const int64_t inputs = panels.shape[1] * kDepth<W>;
   Input<W>* packed = scratch<Input<W>, struct PackedRows>(tiles.rows * inputs);
   float* row_units = scratch<float, struct RowUnits>(tiles.rows);
   parallel_for(tiles.count, [&](int64_t tile) {
@@ -65,24 +87,10 @@ void multiply_rows(In<float, 2> x, int64_t first_row, Tiling tiles, In<W, 4> pan
       pack_row<W>(packed + first * inputs, height, r, row, x.shape[1], 1 / row_units[first + r]);
     }
   });
-
-  // A lone sweep fetches just ahead of itself. Several sweeps share the fetching of the next panel.
-  constexpr int64_t kStep = kPanel * kDepth<W>, kStepBytes = kStep * sizeof(W);
-  const int64_t distance =
-      tiles.count == 1 && takes_one_sweep(tiles.rows) ? 16384 : panels.shape[1] * kStepBytes;
   parallel_for(panels.shape[0], [&](int64_t panel) {
-    const W* start = panels.at(panel);
-    Weights<W> weights{{start, start + kStep / 2},
-                       kStep,
-                       reinterpret_cast<const char*>(start) + distance,
-                       round_up(ceil_div(kStepBytes, tiles.count), 2)};
-    alignas(64) float sums[kTileRows][kPanel];
-    for (int64_t tile = 0; tile < tiles.count; ++tile) {
-      const int64_t first = tiles.first(tile), height = tiles.height(tile);
-      multiply_tile<W, true>(packed + first * inputs, height, weights, runs, sums[0], kPanel);
-      for (int64_t r = 0; r < height; ++r)
-        epilogue.write(sums[r], row_units[first + r], first_row + first + r, panel);
-    }
+    multiply_panel(packed, tiles, panels.at(panel), inputs, [&](int64_t row, const float* sums) {
+      epilogue.write(sums, row_units[row], first_row + row, panel);
+    });
   });
 }
 

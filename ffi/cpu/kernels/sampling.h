@@ -6,7 +6,7 @@ Candidate last_kept(const float* z, int64_t size, int64_t k, float top_p, float 
   std::span<Candidate> found;
   if (0 < k && k < size) {
     found = collect(z, size, std::max(floor, floor_of_top_k(z, size, k)));
-    if (k < std::ssize(found)) {
+    if (k <= std::ssize(found)) {
       std::nth_element(found.begin(), found.begin() + k - 1, found.end(), kBetter);
       floor = found[k - 1].score;  // its ties stay
       auto kept = [floor](const Candidate& c) { return c.score >= floor; };

@@ -58,18 +58,24 @@ Candidate last_of_nucleus(std::span<Candidate> candidates, double mass) {
   return candidates[0];
 }
 
+// Writes the best k scores and their tokens, or as many as lie above -inf.
+template <class T>
+void best_first(const T* x, int64_t size, int64_t k, float* scores, int32_t* tokens) {
+  const std::span<Candidate> found = collect(x, size, floor_of_top_k(x, size, k));
+  const int64_t count = std::min<int64_t>(k, found.size());
+  std::partial_sort(found.begin(), found.begin() + count, found.end(), kBetter);
+  for (int64_t rank = 0; rank < count; ++rank) {
+    scores[rank] = found[rank].score;
+    tokens[rank] = found[rank].token;
+  }
+}
+
 void top_k(In<void, 2> logits, Ints rows, int32_t k, int32_t vocab_size, Out<float, 2> values,
            Out<int32_t, 2> tokens) {
   std::fill_n(values.data, rows.shape[0] * k, -kInfinity);
   std::fill_n(tokens.data, rows.shape[0] * k, -1);
   for_each_logits_row(logits, rows, [&](int64_t i, const auto* x) {
-    const std::span<Candidate> found = collect(x, vocab_size, floor_of_top_k(x, vocab_size, k));
-    const int64_t count = std::min<int64_t>(k, found.size());
-    std::partial_sort(found.begin(), found.begin() + count, found.end(), kBetter);
-    for (int64_t rank = 0; rank < count; ++rank) {
-      values(i, rank) = found[rank].score;
-      tokens(i, rank) = found[rank].token;
-    }
+    best_first(x, vocab_size, k, values.at(i), tokens.at(i));
   });
 }
 

@@ -1,0 +1,72 @@
+"""Sizes the Engine's parts for a model and its options, and puts them together."""
+
+from dataclasses import replace
+
+from jax_spec import decode, speculate
+from jax_spec.engine import capacity, costs
+from jax_spec.engine.blocks import BlockPool
+from jax_spec.engine.core import Core
+from jax_spec.engine.devices import Devices, OneDevice
+from jax_spec.engine.options import Options
+from jax_spec.engine.programs import MOST_STEPS, Shape, Weights
+from jax_spec.engine.rebalance import Rebalancer
+from jax_spec.engine.runner import Runner
+from jax_spec.engine.scheduler import Scheduler, blocks_for
+from jax_spec.engine.tokenizer import Tokenizer
+from jax_spec.models import Config, Params
+from jax_spec.models.sharding import Axes
+
+MOST_NODES = 24  # in a tree whose size follows its cost
+TOKENS_PER_STEP = 4  # that a request is given cache blocks for, ahead of several steps
+
+
+def assemble(config: Config, params: Params, tokenizer: Tokenizer | None, options: Options) -> Core:
+    """Refuses what cannot fit before it reads the weights."""
+    max_len, rule = options.max_len or config.max_positions, options.rule
+    if max_len > config.max_positions:
+        raise ValueError(f"max_len is {max_len}, and the model's context is {config.max_positions}")
+    axes = options.mesh and Axes.of(options.mesh, options.axes, config)
+    devices = Devices(axes) if axes else OneDevice()
+    rebalancer = Rebalancer(axes, config, **options.balance) if axes and axes.expert else None
+    if options.balance and not rebalancer:
+        raise ValueError("balance needs a mesh with an expert axis")
+
+    drafter = options.drafter(config, tokenizer)
+    choices = getattr(drafter, "choices", None)
+    pinned = options.tree_size or (choices and len(choices.nodes)) or (rule.reweigh and MOST_NODES)
+    tree_size = (pinned or MOST_NODES) if drafter.max_depth else 1
+    slots, spare = min(options.slots, options.token_budget), max(tree_size, drafter.lookahead)
+    table_width = blocks_for(max_len + spare)
+    per_block = capacity.block_bytes(axes.local(config) if axes else config, drafter, rule)
+    weight_bytes = (
+        capacity.model_bytes(config) * devices.replicas // (axes.mesh.size if axes else 1)
+    )
+    blocks = capacity.cache_blocks(
+        weight_bytes, per_block, slots * table_width, options.cache_bytes
+    )
+    shape = Shape(
+        slots=slots,
+        limits=decode.Limits(vocab_size=config.vocab_size, max_len=max_len, **options.limits),
+        tree_size=tree_size,
+        rule=rule,
+        blocks=int(devices.agree(blocks)),
+        token_budget=options.token_budget,
+    )
+
+    prices = (
+        speculate.Costs.flat()
+        if pinned or tree_size == 1
+        else costs.estimate(config, drafter, options.token_budget)
+    )
+    weights = devices.share(Weights(None, drafter, devices.agree(prices), options.processor))  # type: ignore[arg-type]
+    model = devices.build(config, params, max_len, rebalancer and rebalancer.placement)
+
+    def scheduler() -> Scheduler:
+        pool = BlockPool(shape.blocks, capacity.IDLE_CACHE_BYTES // per_block)
+        lookahead = spare + TOKENS_PER_STEP * MOST_STEPS
+        return Scheduler(
+            pool, slots, table_width, options.token_budget, lookahead, options.prefix_caching
+        )
+
+    runner = Runner(devices, shape, replace(weights, model=model))
+    return Core([scheduler() for _ in range(devices.replicas)], runner, config.end_ids, rebalancer)
