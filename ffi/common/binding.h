@@ -5,7 +5,9 @@
 #include <pybind11/pybind11.h>
 #include <xla/ffi/api/ffi.h>
 
+#include <optional>
 #include <stdexcept>
+#include <string>
 #include <tuple>
 #include <type_traits>
 
@@ -17,8 +19,9 @@ namespace ffi = xla::ffi;
 
 class Call {
  public:
-  Call(ffi::RemainingArgs operands, ffi::RemainingRets results)
-      : operands_(operands), results_(results) {}
+  Call(ffi::RemainingArgs operands, ffi::RemainingRets results,
+       std::optional<ffi::Dictionary> attributes = {})
+      : operands_(operands), results_(results), attributes_(attributes) {}
 
   // Braces evaluate left to right, so each parameter takes the next operand or result.
   template <class... Parameters>
@@ -27,10 +30,14 @@ class Call {
   }
 
  private:
-  // A plain number is read from a scalar operand, which only a CPU handler can do.
+  // A plain number is a scalar operand, or an attribute where the host cannot read operands.
   template <class T>
   T next(T) {
-    return T(next(In<std::conditional_t<std::is_enum_v<T>, int32_t, T>, 0>{})());
+    using Number = std::conditional_t<std::is_enum_v<T>, int32_t, T>;
+    if (!attributes_) return T(next(In<Number, 0>{})());
+    auto number = attributes_->get<Number>("static" + std::to_string(next_attribute_++));
+    if (!number.has_value()) throw std::invalid_argument(number.error().message());
+    return T(*number);
   }
 
   template <class T, int Rank>
@@ -79,7 +86,8 @@ class Call {
 
   ffi::RemainingArgs operands_;
   ffi::RemainingRets results_;
-  size_t next_operand_ = 0, next_result_ = 0;
+  std::optional<ffi::Dictionary> attributes_;
+  size_t next_operand_ = 0, next_result_ = 0, next_attribute_ = 0;
 };
 
 // An exception that reached XLA would lose its message.

@@ -1,47 +1,52 @@
-// The CUDA handlers. They allocate nothing and never synchronise, so CUDA graphs can capture them.
-#include <cuda_runtime.h>
-
+// The CUDA handlers. They allocate nothing and never synchronise, and their grids follow from
+// shapes alone, so CUDA graphs can capture them.
 #include "common/atoms.h"
 #include "common/binding.h"
 #include "common/compact.h"
 #include "common/outputs.h"
+#include "cuda/attention.h"
+#include "cuda/sampling.h"
+#include "cuda/select.h"
 
 namespace jax_spec {
 namespace {
 
-constexpr int kBlockThreads = 128;
+constexpr int kTeamThreads = 128;
 
 template <auto body, class... Parameters>
-__global__ void __launch_bounds__(kBlockThreads) run_as_team(Parameters... parameters) {
-  __shared__ int64_t board[kBlockThreads];
+__global__ void __launch_bounds__(kTeamThreads) run_as_team(Parameters... parameters) {
+  __shared__ int64_t board[kTeamThreads];
   body(Team{blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x, board}, parameters...);
 }
 
-template <auto body, class... Parameters>
-void launch(void (*)(Team, Parameters...), int blocks, cudaStream_t stream, Call call) {
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(blocks);
-  config.blockDim = dim3(kBlockThreads);
-  config.stream = stream;
-  const cudaError_t error = std::apply(
-      [&](Parameters... parameters) {
-        return cudaLaunchKernelEx(&config, run_as_team<body, Parameters...>, parameters...);
-      },
-      call.parameters<Parameters...>());
-  if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
+// A bookkeeping body strides over its work, on a fixed number of blocks.
+template <auto body, int kBlocks, class... Parameters>
+void run(void (*)(Team, Parameters...), cudaStream_t stream, Call call) {
+  auto start = [&](Parameters... parameters) {
+    launch(run_as_team<body, Parameters...>, kBlocks, kTeamThreads, stream, parameters...);
+  };
+  std::apply(start, call.parameters<Parameters...>());
 }
 
-// The grid is fixed and the body strides over its work, so a captured launch fits any lengths.
-template <auto body, int kBlocks>
+// Any other launches its own kernels.
+template <auto body, int, class... Parameters>
+void run(void (*)(cudaStream_t, Parameters...), cudaStream_t stream, Call call) {
+  std::apply(body, std::tuple_cat(std::tuple(stream), call.parameters<Parameters...>()));
+}
+
+template <auto body, int kBlocks = 0>
 XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
-  auto run = [](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results) {
-    return report_errors([&] { launch<body>(body, kBlocks, stream, {operands, results}); });
+  auto call = +[](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+    return report_errors(
+        [&] { run<body, kBlocks>(body, stream, {operands, results, attributes}); });
   };
   static auto* bound = ffi::Ffi::Bind()
                            .Ctx<ffi::PlatformStream<cudaStream_t>>()
                            .RemainingArgs()
                            .RemainingRets()
-                           .To(run, {ffi::Traits::kCmdBufferCompatible})
+                           .Attrs()
+                           .To(call, {ffi::Traits::kCmdBufferCompatible})
                            .release();
   return bound->Call(frame);
 }
@@ -55,7 +60,21 @@ pybind11::dict handlers() {
   return table;
 }
 
+// Each stays here until it has passed and won on a real GPU.
+pybind11::dict experimental_handlers() {
+  pybind11::dict table;
+  table["attend"] = capsule(handler<attend>);
+  table["draw"] = capsule(handler<draw>);
+  table["log_sum_exp"] = capsule(handler<log_sum_exp>);
+  table["top_k"] = capsule(handler<top_k>);
+  table["truncate"] = capsule(handler<truncate>);
+  return table;
+}
+
 }  // namespace
 }  // namespace jax_spec
 
-PYBIND11_MODULE(_cuda, module) { module.def("handlers", jax_spec::handlers); }
+PYBIND11_MODULE(_cuda, module) {
+  module.def("handlers", jax_spec::handlers);
+  module.def("experimental_handlers", jax_spec::experimental_handlers);
+}

@@ -3,9 +3,17 @@
 from jax_spec.kernels.native import (
     as_accelerator,
     definitions,
+    experimental,
     instruction_set,
     instruction_sets,
     on_cpu_path,
 )
 
-__all__ = ["as_accelerator", "definitions", "instruction_set", "instruction_sets", "on_cpu_path"]
+__all__ = [
+    "as_accelerator",
+    "definitions",
+    "experimental",
+    "instruction_set",
+    "instruction_sets",
+    "on_cpu_path",
+]

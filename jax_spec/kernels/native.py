@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -14,29 +14,38 @@ from jaxtyping import Array, Bool, jaxtyped
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Scratch = Sequence[jax.ShapeDtypeStruct]
 
 PREFIX = "jax_spec_"
 
 cpu = importlib.import_module("jax_spec._cpu")
 HANDLERS: dict[str, dict[str, Any]] = {"cpu": cpu.handlers()}
+EXPERIMENTAL: dict[str, dict[str, Any]] = {}
 with contextlib.suppress(ModuleNotFoundError):  # built only where there is an nvcc
-    HANDLERS["CUDA"] = importlib.import_module("jax_spec._cuda").handlers()
-for platform, handlers in HANDLERS.items():
+    cuda = importlib.import_module("jax_spec._cuda")
+    HANDLERS["CUDA"], EXPERIMENTAL["CUDA"] = cuda.handlers(), cuda.experimental_handlers()
+for platform, handlers in [*HANDLERS.items(), *EXPERIMENTAL.items()]:
     for name, handler in handlers.items():
         jax.ffi.register_ffi_target(PREFIX + name, handler, platform=platform)
 
 _definitions_only = jax.make_user_context(False)
 _as_accelerator = jax.make_user_context(False)
+_experimental = jax.make_user_context(False)
 
 
 def definitions() -> contextlib.AbstractContextManager[None]:
-    """Within this context, every kernel is its plain-JAX definition, which can be differentiated."""
+    """Within this context, every kernel is its plain-JAX definition, and so differentiable."""
     return _definitions_only(True)
 
 
 def as_accelerator() -> contextlib.AbstractContextManager[None]:
     """Within this context, a CPU builds and runs the very programs that a GPU would."""
     return _as_accelerator(True)
+
+
+def experimental(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Within this context, a GPU uses the CUDA kernels that no real one has yet proved."""
+    return _experimental(enabled)
 
 
 def on_cpu_path() -> bool:
@@ -75,12 +84,17 @@ def repeat(
     return lax.fori_loop(0, most, lambda _, carry: body(carry), start)
 
 
-def kernel(*, in_place: int = 0) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def kernel(
+    *, in_place: int = 0, scratch: Callable[..., Scratch | None] = lambda **_: ()
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Replace the decorated definition by the handler of the same name, wherever there is one.
 
     Positional parameters are arrays or None, and must fit their annotations, because handlers
     trust shapes. Keyword-only parameters are static, and reach the handler as further scalar
     operands. The first `in_place` results reuse the buffers of the first operands.
+
+    An experimental handler gets the static parameters as attributes instead. `scratch` takes all
+    parameters by name, and gives that handler's further results, or None if it cannot serve them.
     """
 
     def decorate(definition: Callable[P, R]) -> Callable[P, R]:
@@ -95,17 +109,26 @@ def kernel(*, in_place: int = 0) -> Callable[[Callable[P, R]], Callable[P, R]]:
             _check_shapes(name, bound)
             defined = functools.partial(traced_once, **bound.kwargs)
             results, structure = jax.tree.flatten(jax.eval_shape(defined, *bound.args))
+            scalars = [_scalar(x, signature.parameters[key]) for key, x in bound.kwargs.items()]
 
-            def native(*operands: Array | None) -> R:
-                arrays = [np.uint8(0) if x is None else x for x in operands]
-                scalars = [_scalar(x, signature.parameters[key]) for key, x in bound.kwargs.items()]
-                aliases = {i: i for i in range(in_place)}
+            def native(spare: Scratch, *operands: Any, **attributes: np.generic) -> R:
                 handler = jax.ffi.ffi_call(
-                    PREFIX + name, results, input_output_aliases=aliases, vmap_method="sequential"
+                    PREFIX + name,
+                    [*results, *spare],
+                    input_output_aliases={i: i for i in range(in_place)},
+                    vmap_method="sequential",
                 )
-                return structure.unflatten(handler(*arrays, *scalars))
+                arrays = [np.uint8(0) if x is None else x for x in operands]
+                return jax.tree.unflatten(structure, handler(*arrays, **attributes)[: len(results)])
 
-            branches = dict.fromkeys(_platforms(name), native)
+            branches = dict.fromkeys(
+                _platforms(HANDLERS, name), lambda *operands: native((), *operands, *scalars)
+            )
+            if _experimental.value and (spare := scratch(**bound.arguments)) is not None:
+                attributes = {f"static{i}": x for i, x in enumerate(scalars)}
+                branches |= dict.fromkeys(
+                    _platforms(EXPERIMENTAL, name), functools.partial(native, spare, **attributes)
+                )
             return lax.platform_dependent(*bound.args, default=defined, **branches)
 
         return jax.jit(call, static_argnames=statics)
@@ -113,14 +136,14 @@ def kernel(*, in_place: int = 0) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return decorate
 
 
-def _platforms(name: str) -> list[str]:
-    if _definitions_only.value or (_as_accelerator.value and name not in HANDLERS.get("CUDA", ())):
+def _platforms(table: dict[str, dict[str, Any]], name: str) -> list[str]:
+    if _definitions_only.value or (_as_accelerator.value and name not in table.get("CUDA", ())):
         return []
-    return [platform.lower() for platform, handlers in HANDLERS.items() if name in handlers]
+    return [platform.lower() for platform, handlers in table.items() if name in handlers]
 
 
 def _scalar(value: float, parameter: inspect.Parameter) -> np.generic:
-    return np.float32(value) if parameter.annotation is float else np.int32(value)
+    return {float: np.float32, bool: np.bool_}.get(parameter.annotation, np.int32)(value)
 
 
 def _check_shapes(name: str, bound: inspect.BoundArguments) -> None:

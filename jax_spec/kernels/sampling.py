@@ -7,12 +7,30 @@ from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 from jax_spec.kernels.native import kernel
 from jax_spec.kernels.noise import gumbel
-from jax_spec.pytree import pick
 
 NO_TOKEN = -1
 NOT_A_NUMBER = -2
 
 Scores = Float32[Array, "n vocab"]
+
+
+@jax.jit
+def _cutoff(z: Scores, weights: Scores, target: Float32[Array, " n"]) -> Float32[Array, "n 1"]:
+    """The score, at most 0, at which the weight of the best tokens reaches `target`, or else NaN.
+
+    The bits of |z| are in the order of its values, and each pass over the row settles three.
+    """
+    distances = lax.bitcast_convert_type(jnp.abs(z), jnp.uint32)
+
+    def settle(i: Array, found: UInt32[Array, "n 1"]) -> UInt32[Array, "n 1"]:
+        step = jnp.uint32(1) << jnp.maximum(28 - 3 * i, 0).astype(jnp.uint32)
+        nearer = [jnp.where(distances < found + j * step, weights, 0) for j in range(1, 8)]
+        masses = lax.reduce(nearer, [0.0] * 7, lambda a, b: list(map(lax.add, a, b)), [1])
+        short = (jnp.stack(masses, 1) < target[:, None]).sum(1, keepdims=True, dtype=jnp.uint32)
+        return jnp.minimum(found + short * step, 0x7FFFFFFF)
+
+    found = lax.fori_loop(0, 11, settle, jnp.zeros_like(distances[:, :1]), unroll=True)
+    return -lax.bitcast_convert_type(found, jnp.float32)
 
 
 @kernel(in_place=1)
@@ -29,23 +47,27 @@ def truncate(
     Dropped tokens get -inf. Top-k keeps every tie of the k-th token, and 0 turns it off. Top-p
     keeps the token that crosses the cut, and breaks ties towards the lower id.
     """
-    vocab = scores.shape[1]
     peak = scores.max(-1, keepdims=True)
     z = (scores - peak) / temperature[:, None]
     z = jnp.where(z >= jnp.log(min_p)[:, None], z, -jnp.inf)
 
-    def cut(z: Scores) -> Scores:
-        order = jnp.argsort(-z, axis=-1, stable=True)
-        ranked = pick(z, order)
-        kth = pick(ranked, jnp.where(top_k > 0, top_k, vocab)[:, None] - 1)
-        weights = jax.nn.softmax(ranked, where=ranked >= kth)
-        inside = (jnp.cumsum(weights, -1) - weights < top_p[:, None]) | (top_p >= 1)[:, None]
-        last = (inside & (ranked >= kth)).sum(-1, keepdims=True) - 1
-        score, token = pick(ranked, last), pick(order, last)
-        return jnp.where((z > score) | ((z == score) & (jnp.arange(vocab) <= token)), z, -jnp.inf)
+    def keep_top_k(z: Scores) -> Scores:
+        count = jnp.where(top_k > 0, top_k, jnp.inf)
+        return jnp.where(z < _cutoff(z, jnp.ones_like(z), count), -jnp.inf, z)
 
-    z = lax.cond((live & ((top_k > 0) | (top_p < 1))).any(), cut, lambda z: z, z)
-    return jnp.where(live[:, None] & jnp.isfinite(peak), z, scores)
+    def keep_top_p(z: Scores) -> Scores:
+        weights = jnp.exp(z)
+        mass = jnp.where(top_p < 1, top_p * weights.sum(-1), jnp.inf)
+        cutoff = _cutoff(z, weights, mass)
+        missing = mass[:, None] - weights.sum(-1, where=z > cutoff, keepdims=True)
+        ties = jnp.cumsum(z == cutoff, -1) - 1
+        spare = (z == cutoff) & (ties > 0) & (ties * weights >= missing)
+        return jnp.where((z < cutoff) | spare, -jnp.inf, z)
+
+    z = lax.cond((live & (top_k > 0)).any(), keep_top_k, lambda z: z, z)
+    z = lax.cond((live & (top_p < 1)).any(), keep_top_p, lambda z: z, z)
+    sound = (scores < jnp.inf).all(-1, keepdims=True) & (peak > -jnp.inf)
+    return jnp.where(live[:, None] & sound, z, scores)
 
 
 @kernel()
