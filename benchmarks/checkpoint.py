@@ -16,7 +16,7 @@ BYTES_PER_VALUE = 2  # Every system races with 16-bit weights.
 class Checkpoint:
     folder: Path
     file_bytes: int
-    body_parameters: int  # All but the embedding and the output head.
+    body_parameters: int  # That one token uses, but for the embedding and the output head.
     head_parameters: int
     kv_bytes_per_token: int
 
@@ -32,10 +32,14 @@ class Checkpoint:
         head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         kv_heads = config.get("num_key_value_heads") or config["num_attention_heads"]
         kv_values = 2 * config["num_hidden_layers"] * kv_heads * head_dim
+        experts = config.get("num_local_experts") or config.get("num_experts") or 0
+        inner = config.get("moe_intermediate_size") or config["intermediate_size"]
+        asleep = (experts - config.get("num_experts_per_tok", 0)) * config["num_hidden_layers"]
         return cls(
             folder,
             file_bytes=sum(shard.stat().st_size for shard in shards),
-            body_parameters=sum(map(_body_parameters, shards)),
+            body_parameters=sum(map(_body_parameters, shards))
+            - asleep * 3 * inner * config["hidden_size"],
             head_parameters=config["vocab_size"] * config["hidden_size"],
             kv_bytes_per_token=kv_values * BYTES_PER_VALUE,
         )

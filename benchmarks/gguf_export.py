@@ -12,6 +12,7 @@ CACHE = Path.home() / ".cache/jax_spec/benchmarks"
 DTYPES = {
     "f16": (torch.float16, gguf.GGMLQuantizationType.F16),
     "bf16": (torch.bfloat16, gguf.GGMLQuantizationType.BF16),
+    "q8": (None, gguf.GGMLQuantizationType.Q8_0),  # for draft models
 }
 
 
@@ -66,6 +67,9 @@ def _add_weights(
                 weight = _interleave_halves(weight, config.head_dim)
             if weight.ndim == 1:  # llama.cpp's norms and biases are f32.
                 writer.add_tensor(gguf_name, weight.float().numpy())
+            elif torch_dtype is None:
+                blocks = gguf.quantize(weight.float().numpy(), ggml_dtype)
+                writer.add_tensor(gguf_name, blocks, raw_dtype=ggml_dtype)
             else:  # As raw bytes, because numpy has no bf16.
                 raw = weight.to(torch_dtype).view(torch.uint8).numpy()
                 writer.add_tensor(gguf_name, raw, raw_dtype=ggml_dtype)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from benchmarks.gpu_common import QWEN_1_7B, TINY, Figures, Measurements, seconds
-from jax_spec import Engine, SamplingParams
+from jax_spec import Engine, SamplingParams, kernels
 from jax_spec.kernels.cache import split_heads
 from jax_spec.models import Config, Decoder, Params, random_params
 from jax_spec.models.layer import norm, run_layer
@@ -61,6 +61,7 @@ def _engine(work: Workload) -> Figures:
         work.config,
         params,
         draft=None,
+        experimental_kernels=kernels.is_experimental(),
         max_len=work.max_len,
         slots=work.slots,
         token_budget=work.slots,

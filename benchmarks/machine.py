@@ -12,6 +12,9 @@ class Limits:
     bandwidth: float  # Bytes/s from memory, on all threads.
     flops: float  # FLOP/s in bf16, on all threads.
 
+    def mean_with(self, other: "Limits") -> "Limits":
+        return Limits((self.bandwidth + other.bandwidth) / 2, (self.flops + other.flops) / 2)
+
 
 def cpu_name() -> str:
     return _field("/proc/cpuinfo", "model name") or platform.machine()  # Arm gives no name.
@@ -25,6 +28,10 @@ def threads() -> int:
 def peak_memory() -> int:
     """This process's peak resident bytes. `ru_maxrss` would start from its parent's peak."""
     return 1024 * int(_field("/proc/self/status", "VmHWM").removesuffix("kB"))
+
+
+def resident_memory() -> int:
+    return 1024 * int(_field("/proc/self/status", "VmRSS").removesuffix("kB"))
 
 
 def _field(file: str, key: str) -> str:

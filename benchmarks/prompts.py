@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from transformers import AutoTokenizer, GenerationConfig
@@ -59,3 +60,11 @@ def workload(folder: Path, file: Path, per_category: int, skip: int, max_tokens:
         end_ids=[end] if isinstance(end, int) else end,
         max_tokens=max_tokens,
     )
+
+
+def short_workload(folder: Path, file: Path, count: int, max_tokens: int) -> Workload:
+    """`count` prompts of up to 128 tokens, evenly spread over the file."""
+    whole = workload(folder, file, 10**9, 0, max_tokens)
+    short = [prompt for prompt in whole.prompts if len(prompt) <= 128]
+    count = min(count, len(short))
+    return replace(whole, prompts=[short[i * len(short) // count] for i in range(count)])

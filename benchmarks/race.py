@@ -35,21 +35,37 @@ def _call(function: str, *args: Any) -> Any:
     return pkgutil.resolve_name(f"benchmarks.{function}")(*args)
 
 
-def _llama_cpp(workload: Workload, dtype: str, for_decode: bool = False) -> Result:
-    gguf_file = isolated("gguf_export:export", workload.folder, dtype)
+def _llama_cpp(
+    workload: Workload,
+    dtype: str,
+    for_decode: bool = False,
+    length: int = 0,
+    draft: str | None = None,
+) -> Result:
+    file = isolated("gguf_export:export", workload.folder, dtype)
+    draft_file = draft and isolated("gguf_export:export", Checkpoint.fetch(draft).folder, "q8")
     huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Read only as a process starts.
     with patch.dict(os.environ, huge_pages if for_decode else {}):
-        return isolated("run_llama_cpp:run", workload, gguf_file, for_decode)
+        return isolated("run_llama_cpp:run", workload, file, for_decode, length, draft_file)
 
 
-SYSTEMS: dict[str, Callable[[Workload], Result]] = {
-    "plain": lambda workload: isolated("run_jax_spec:run", workload, None),
-    "lookup": lambda workload: isolated("run_jax_spec:run", workload, "lookup"),
-    "llama.cpp-f16": lambda workload: _llama_cpp(workload, "f16"),
-    "llama.cpp-bf16": lambda workload: _llama_cpp(workload, "bf16"),
-    "llama.cpp-bf16-decode": lambda workload: _llama_cpp(workload, "bf16", for_decode=True),
-    "transformers": lambda workload: isolated("run_transformers:run", workload),
-}
+def _systems(draft: str | None) -> dict[str, Callable[[Workload], Result]]:
+    ours = {"plain": None, "lookup": "lookup"} | ({"draft": draft} if draft else {})
+    theirs: dict[str, tuple[Any, ...]] = {
+        "f16": ("f16",),
+        "bf16": ("bf16",),
+        "bf16-decode": ("bf16", True),
+    }
+    theirs |= {f"ngram-{length}": ("bf16", True, length) for length in (3, 7)}
+    theirs |= {f"draft-{length}": ("bf16", True, length, draft) for length in (3, 5, 8) if draft}
+    return (
+        {name: lambda work, x=x: isolated("run_jax_spec:run", work, x) for name, x in ours.items()}
+        | {
+            f"llama.cpp-{name}": lambda work, x=x: _llama_cpp(work, *x)
+            for name, x in theirs.items()
+        }
+        | {"transformers": lambda work: isolated("run_transformers:run", work)}
+    )
 
 
 def race(
@@ -61,22 +77,26 @@ def race(
     per_category: Annotated[int, typer.Option(min=1, help="Prompts from each category.")] = 1,
     skip: Annotated[int, typer.Option(min=0, help="Prompts to pass over in each category.")] = 0,
     max_tokens: Annotated[int, typer.Option(min=2, help="Tokens to generate, at most.")] = 96,
-    systems: Annotated[str, typer.Option(help="Names, with commas between.")] = ",".join(SYSTEMS),
+    draft: Annotated[str | None, typer.Option(help="A small model to draft with.")] = None,
+    systems: Annotated[str, typer.Option(help="Names, with commas between. By default, all.")] = "",
     json: Annotated[Path | None, typer.Option(help="Also write every timing here.")] = None,
 ) -> None:
-    """Race jax_spec (plain, lookup) against llama.cpp and transformers."""
-    names = systems.split(",")
-    if not set(names) <= set(SYSTEMS):
-        raise typer.BadParameter(f"choose from {', '.join(SYSTEMS)}", param_hint="--systems")
+    """Race jax_spec against llama.cpp and transformers."""
+    known = _systems(draft)
+    names = systems.split(",") if systems else list(known)
+    if not set(names) <= set(known):
+        raise typer.BadParameter(f"choose from {', '.join(known)}", param_hint="--systems")
     checkpoint = Checkpoint.fetch(model)
     workload = isolated(
         "prompts:workload", checkpoint.folder, prompts, per_category, skip, max_tokens
     )
-    limits = isolated("run_jax_spec:limits") if {"plain", "lookup"} & set(names) else None
+    limits = isolated("run_jax_spec:limits") if "plain" in names else None
     results = {}
     for name in names:
         typer.echo(f"Running {name}", err=True)  # No spinner: it would take time from the race.
-        results[name] = SYSTEMS[name](workload)
+        results[name] = known[name](workload)
+        if limits and name == "plain":  # Neighbours move the limits, so probe on either side.
+            limits = limits.mean_with(isolated("run_jax_spec:limits"))
     report = Report(model, checkpoint, workload, results, limits)
     rich.print(report)
     if json:

@@ -43,25 +43,34 @@ class Report:
 
     def comparisons(self) -> Iterator[tuple[str, float | bool]]:
         """Those that the systems which ran allow. llama.cpp counts at its best for each metric."""
-        plain, lookup = self.results.get("plain"), self.results.get("lookup")
-        peers = [result for name, result in self.results.items() if name.startswith("llama.cpp")]
-        if plain:
-            decode_limit, prefill_limit = self.limit_rates()
-            yield "plain decode / memory limit", plain.decode_rate / decode_limit
-            yield "plain prefill / arithmetic limit", plain.prefill_rate / prefill_limit
-        if plain and peers:
-            best_decode = max(peer.decode_rate for peer in peers)
-            best_prefill = max(peer.prefill_rate for peer in peers)
-            yield "plain decode / best llama.cpp", plain.decode_rate / best_decode
-            yield "plain prefill / best llama.cpp", plain.prefill_rate / best_prefill
-        if plain and lookup:
-            pairs = zip(plain.requests, lookup.requests, strict=True)
-            yield "lookup decode / plain", lookup.decode_rate / plain.decode_rate
-            yield "lookup prefill / plain", lookup.prefill_rate / plain.prefill_rate
-            yield "lookup tokens equal plain's", all(a.token_ids == b.token_ids for a, b in pairs)
-        if ours := [result for result in (plain, lookup) if result]:
-            peak = max(result.peak_bytes for result in ours)
-            yield "peak memory / budget", peak / self.memory_budget()
+        results, plain = self.results, self.results.get("plain")
+        if not plain:
+            return
+        decode_limit, prefill_limit = self.limit_rates()
+        yield "plain decode / memory limit", plain.decode_rate / decode_limit
+        yield "plain prefill / arithmetic limit", plain.prefill_rate / prefill_limit
+        if "transformers" in results:
+            yield (
+                "plain decode / transformers",
+                plain.decode_rate / results["transformers"].decode_rate,
+            )
+        ours = {name: results[name] for name in ("lookup", "draft") if name in results}
+        for name, result in ours.items():
+            pairs = zip(plain.requests, result.requests, strict=True)
+            yield f"{name} decode / plain", result.decode_rate / plain.decode_rate
+            yield f"{name} prefill / plain", result.prefill_rate / plain.prefill_rate
+            yield f"{name} tokens equal plain's", all(a.token_ids == b.token_ids for a, b in pairs)
+        peers = [result for name, result in results.items() if name.startswith("llama.cpp")]
+        if plain_rates := [peer.decode_rate for peer in peers if peer.tokens_per_step == 1]:
+            best = max(result.decode_rate for result in (plain, *ours.values()))
+            yield "plain decode / best plain llama.cpp", plain.decode_rate / max(plain_rates)
+            yield "best decode / best llama.cpp", best / max(peer.decode_rate for peer in peers)
+            yield (
+                "plain prefill / best llama.cpp",
+                plain.prefill_rate / max(peer.prefill_rate for peer in peers),
+            )
+        peak = max(results[name].peak_bytes for name in ("plain", "lookup") if name in results)
+        yield "peak memory / budget", peak / self.memory_budget()
 
     def memory_budget(self) -> float:
         ours = [self.results[name] for name in ("plain", "lookup") if name in self.results]

@@ -12,7 +12,8 @@ from jax_spec.kernels import probe
 
 
 def run(workload: Workload, draft: str | None) -> Result:
-    engine = Engine.from_pretrained(str(workload.folder), draft=draft)
+    # The peers read the chat template's opening anew for each prompt, so we do too.
+    engine = Engine.from_pretrained(workload.folder, draft=draft, prefix_caching=False)
     params = SamplingParams(temperature=0, max_tokens=workload.max_tokens)
 
     def generate(prompt: list[int], emit: Emit) -> None:

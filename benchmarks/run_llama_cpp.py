@@ -1,63 +1,74 @@
-"""llama.cpp through its C API: the high-level Python wrapper would add time to every token.
+"""llama.cpp, one request at a time: plain, or verifying a chain from n-grams or a draft model.
 
 No one setting is its best at everything. Flash attention over a mapped file prefills fastest;
 `for_decode` turns flash attention off and puts the weights on huge pages, which decodes faster
 after a long prompt. The race runs both, and takes the better for each metric.
 """
 
-import logging
-import re
 from pathlib import Path
 
-import llama_cpp as llama
 import numpy as np
 
-from benchmarks import machine
+from benchmarks.llama_session import Session, version
 from benchmarks.timing import Emit, Result, Workload, measure
 
+CONFIDENT = 0.3  # a draft model stops after a token that is less likely than this
 
-def run(workload: Workload, gguf_file: Path, for_decode: bool) -> Result:
-    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
-    llama.llama_backend_init()
-    model = _load(gguf_file, for_decode)
-    context = llama.llama_init_from_model(model, _context_params(workload, for_decode))
-    vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
-    def next_token(ids: list[int]) -> int:
-        tokens = (llama.llama_token * len(ids))(*ids)
-        if status := llama.llama_decode(context, llama.llama_batch_get_one(tokens, len(ids))):
-            raise RuntimeError(f"llama_decode failed with status {status}")
-        logits = llama.llama_get_logits_ith(context, -1)
-        return int(np.ctypeslib.as_array(logits, (vocab_size,)).argmax())
+def ngram_chain(text: list[int], length: int) -> list[int]:
+    """What followed the latest earlier copy of the last three tokens, or else of the last two."""
+    string = "".join(map(chr, text))
+    for size in 3, 2:
+        if (start := string.rfind(string[-size:], 0, -1)) >= 0:
+            return text[start + size :][:length]
+    return []
+
+
+def model_chain(drafter: Session, text: list[int], length: int) -> list[int]:
+    chain: list[int] = []
+    while len(chain) < length:
+        drafter.read(text + chain, len(text + chain) - 1)
+        logits = drafter.logits()
+        chain.append(int(logits.argmax()))
+        if 1 / np.exp(logits - logits[chain[-1]]).sum() < CONFIDENT:
+            break
+    return chain
+
+
+def run(
+    workload: Workload,
+    file: Path,
+    for_decode: bool,
+    length: int = 0,
+    draft_file: Path | None = None,
+) -> Result:
+    options = {"flash": not for_decode, "mapped": not for_decode}
+    target = Session(file, workload.max_len + length, **options)
+    drafter = draft_file and Session(draft_file, workload.max_len + length, **options)
 
     def generate(prompt: list[int], emit: Emit) -> None:
-        llama.llama_memory_clear(llama.llama_get_memory(context), False)
-        ids = prompt
+        text, chain, valid, end = list(prompt), list[int](), 0, len(prompt) + workload.max_tokens
+        if drafter:
+            drafter.read(text, 0)
         for step in range(1, workload.max_tokens + 1):
-            ids = [next_token(ids)]
-            emit(ids, step)
-            if ids[0] in workload.end_ids:
+            target.read(text + chain, valid, len(chain) + 1)
+            before = len(text)
+            for row, drafted in enumerate([*chain, None], -len(chain) - 1):
+                text.append(int(target.logits(row).argmax()))
+                if (done := text[-1] in workload.end_ids or len(text) == end) or text[
+                    -1
+                ] != drafted:
+                    break
+            emit(text[before:], step)
+            if done:
                 break
+            valid = len(text) - 1
+            chain = (
+                model_chain(drafter, text, length)
+                if drafter
+                else ngram_chain(text, length)
+                if length
+                else []
+            )
 
-    # The report names the build's instruction sets, since a generic build would lose unfairly.
-    features = re.findall(r"(\w+) = 1", llama.llama_print_system_info().decode())
-    versions = f"llama-cpp-python {llama.__version__} ({' '.join(features)})"
-    return measure(generate, workload, versions)
-
-
-def _load(gguf_file: Path, for_decode: bool) -> llama.llama_model_p:
-    params = llama.llama_model_default_params()
-    if for_decode:  # Into malloc's memory, for which the race has asked glibc for huge pages.
-        params.load_mode = llama.LLAMA_LOAD_MODE_NONE
-    if model := llama.llama_model_load_from_file(bytes(gguf_file), params):
-        return model
-    raise RuntimeError(f"llama.cpp could not load {gguf_file}")
-
-
-def _context_params(workload: Workload, for_decode: bool) -> llama.llama_context_params:
-    """The defaults stay for the micro-batch (512) and the KV type (f16): no other was faster."""
-    params = llama.llama_context_default_params()
-    params.n_ctx = params.n_batch = workload.max_len
-    params.n_threads = params.n_threads_batch = machine.threads()
-    params.flash_attn_type = int(not for_decode)
-    return params
+    return measure(generate, workload, version())

@@ -68,7 +68,8 @@ def check_model(
     if not gaps.max() <= tolerance:
         slot, position = np.argwhere(~(gaps <= tolerance))[0]
         raise ValueError(
-            f"under speculation, slot {slot} has a log-prob at position {position} that is off by {gaps[slot, position]:.3g}. "
+            f"under speculation, slot {slot} has a log-prob at position {position} "
+            f"that is off by {gaps[slot, position]:.3g}. "
             "The model must use the given positions and mask, and write its cache at write_index."
         )
     return float(gaps.max())

@@ -165,6 +165,43 @@ def generate(
 
 
 @app.command()
+def bench(
+    context: typer.Context,
+    model: Model,
+    draft: Annotated[
+        list[str] | None, Option(help="A small model or a head to time too. Repeatable.")
+    ] = None,
+    prompts: Annotated[Path | None, PromptFile] = None,
+    count: Annotated[int, Option(min=1, help="How many of those prompts to use.")] = 8,
+    lookup: Annotated[bool, Option(help="Time lookup, and merge it into each --draft.")] = True,
+    raw: Raw = False,
+    dtype: Dtype = None,
+    tree_size: Annotated[
+        int | None, Option(help="Pin the number of nodes in a draft tree.")
+    ] = None,
+    max_tokens: Annotated[int, Option(help="Tokens per answer, at most.")] = 96,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+) -> None:
+    """Time plain decoding and each drafter, one request at a time."""
+    with _session():
+        from jax_spec.commands import bench, common
+
+        job = common.Job.of(
+            {name: value for name, value in context.params.items() if value is not None}
+        )
+        bench.run(job, draft or [], prompts, count, lookup)
+
+
+@app.command()
+def check() -> None:
+    """Say which kernels are in use, and compare each with its definition on this device."""
+    with _session():
+        from jax_spec.commands import check
+
+        check.run()
+
+
+@app.command()
 def train_head(
     context: typer.Context,
     model: Model,

@@ -43,3 +43,7 @@ def pick(table: T, columns: Int[Array, "n m"]) -> T:
 def only(wanted: Bool[Array, "..."], slots: Int[Array, "..."]) -> Int[Array, "..."]:
     """Replace the slots that are not wanted by -1, which everything here skips."""
     return jnp.where(wanted, slots, -1)
+
+
+def nbytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

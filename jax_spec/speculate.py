@@ -68,7 +68,8 @@ def step(
     trees down to the nodes that repay their rows.
     """
     slots = jnp.arange(len(state.seen), dtype=jnp.int32) if slots is None else jnp.asarray(slots)
-    rows, costs = rows or len(slots) * max(state.sizes.tree_size, 4), costs or Costs.flat()
+    rows = rows or len(slots) * max(state.sizes.tree_size, 4)
+    costs = Costs.flat() if costs is None or state.rule.reads_children else costs
 
     batch, trees = schedule(model, state, slots, rows, costs)
     sequences = batch.sequences
@@ -127,14 +128,18 @@ def run(
 
     def unfinished(carry: tuple[State, Array]) -> Array:
         state, slots = carry[0], jnp.arange(len(carry[0].seen))
-        return (
-            (state.decode.running(slots) >= 0) & (state.seen < _room(state, slots))
-        ).any() & ~state.failed
+        can_read = state.seen < jnp.minimum(state.decode.lengths, _room(state, slots))
+        return ((state.decode.running(slots) >= 0) & can_read).any() & ~state.failed
 
     def once(carry: tuple[State, Array]) -> tuple[State, Array]:
         return step(model, drafter, carry[0], rows=rows, costs=costs)[0], carry[1] + 1
 
     return lax.while_loop(unfinished, once, (state, jnp.int32(0)))
+
+
+def cache_length(drafter: Drafter, max_len: int, tree_size: int) -> int:
+    """The cache rows that a sequence may use: its text, and a tree or the drafter's work on one."""
+    return max_len + max(tree_size, drafter.lookahead)
 
 
 def init(
@@ -152,13 +157,13 @@ def init(
     that many, and the caller hands them out through `state.tables`.
     """
     slots, tree_size = len(text.lengths), tree_size if drafter.max_depth else 1
-    layout = Layout(slots, text.limits.max_len + max(tree_size, drafter.lookahead), 0)
+    layout = Layout(slots, cache_length(drafter, text.limits.max_len, tree_size), 0)
     owned = jnp.arange(slots * layout.table_width, dtype=jnp.int32).reshape(slots, -1)
     sizes = Sizes(
         replace(layout, blocks=blocks or owned.size),
         text.limits.vocab_size,
         tree_size,
-        rule.sampled_drafts,
+        rule.reads_children,
     )
     return State(
         sizes=sizes,
@@ -183,6 +188,8 @@ def check(drafter: Drafter, state: State) -> None:
     for slot, status in enumerate(state.decode.status.tolist()):
         if error := decode.Status(status).error:
             raise RuntimeError(f"slot {slot} failed: {error}")
+        if status == decode.Status.RUNNING and state.decode.lengths[slot] == 0:
+            raise RuntimeError(f"slot {slot} cannot start: its prompt is empty")
 
 
 def admit(drafter: Drafter, state: State, slots: Slots, requests: decode.Requests) -> State:
@@ -214,7 +221,7 @@ def _room(state: State, slots: Slots) -> Int32[Array, " n"]:
 def schedule(
     model: Model, state: State, slots: Slots, rows: int, costs: Costs
 ) -> tuple[Batch, TreeBuffers]:
-    """Lay out one pass: a row for each running request, then prompt chunks, then the best drafts."""
+    """Lay out one pass: a row for each running request, then prompt chunks, then drafts."""
     text, seen = state.decode, take(state.seen, slots)
     unread = jnp.where(text.running(slots) >= 0, take(text.lengths, slots) - seen, 0)
     room = jnp.minimum(_room(state, slots) - seen, model.max_chunk or rows)
@@ -247,6 +254,7 @@ def _context(model: Model, state: State, slots: Slots, rows: int, costs: Costs) 
     slots = state.decode.running(slots)
     lengths, seen = take((state.decode.lengths, state.seen), slots)
     ready = (slots >= 0) & (seen + 1 == lengths) & (lengths <= _room(state, slots))
+    ready &= take(state.decode.generated, slots) > 0  # so that chunking cannot change the trees
     # Prices in tokens: what the same time would yield in plain decoding of these requests.
     count = jnp.maximum(ready.sum(), 1)
     plain, wider = take(costs.step, jnp.stack([count, count + 4]))

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from jax_spec import decode
+from jax_spec.kernels.native import repeat
 from jax_spec.kernels.select import Logits
 from jax_spec.pytree import only, pick, pytree, take
 from jax_spec.tree import Tree
@@ -50,25 +50,29 @@ class Rule:
     """
 
     reweigh: Callable[[Probs, Children, decode.Settings], Probs] | None = None
-    sampled_drafts: bool = False  # drafters should draw children, and keep their distributions
+    # Then drafters draw the children, keep their distributions, and are not shown the target's
+    # noise, and the tree's size is pinned. Any of these, done otherwise, would bias the rule.
+    reads_children: bool = True
 
 
 def _reject(p: Probs, children: Children, settings: decode.Settings) -> Probs:
     """Try each child in turn against what is left of `p`, with the coin flips summed out."""
 
-    def attempt(i: Array, carry: tuple[Probs, Probs, Array]) -> tuple[Probs, Probs, Array]:
-        outcome, left, reached = carry
+    def attempt(carry: tuple[Array, Probs, Probs, Array]) -> tuple[Array, Probs, Probs, Array]:
+        i, outcome, left, reached = carry
         q, token = children.proposal(i), children.tokens[i]
         excess = jnp.maximum(left - q, 0)
         # With no excess the two are equal up to rounding, and the child is certain.
         chance = jnp.where(
             excess.sum() > 0, jnp.minimum(1, left[token] / q[token]), left[token] > 0
         )
-        left = jnp.where(excess.sum() > 0, excess / excess.sum(), left)
-        return outcome.at[token].add(reached * chance), left, reached * (1 - chance)
+        chance = jnp.where(i < children.count, chance, 0)
+        left = jnp.where((i < children.count) & (excess.sum() > 0), excess / excess.sum(), left)
+        return i + 1, outcome.at[token].add(reached * chance), left, reached * (1 - chance)
 
-    outcome, left, reached = lax.fori_loop(
-        0, children.count, attempt, (jnp.zeros_like(p), p, jnp.float32(1))
+    start = jnp.int32(0), jnp.zeros_like(p), p, jnp.float32(1)
+    _, outcome, left, reached = repeat(
+        lambda carry: carry[0] < children.count, attempt, start, len(children.tokens)
     )
     return outcome + reached * left
 
@@ -81,9 +85,9 @@ def _keep_typical(p: Probs, children: Children, settings: decode.Settings) -> Pr
     return kept / kept.sum()
 
 
-walk = Rule()  # plain decoding on logits computed early: the very same tokens
-rejection = Rule(_reject, sampled_drafts=True)  # the same distribution, but other tokens
-typical = Rule(_keep_typical)  # lossy: it changes the distribution
+walk = Rule(reads_children=False)  # plain decoding on logits computed early: the very same tokens
+rejection = Rule(_reject)  # the same distribution, but other tokens
+typical = Rule(_keep_typical, reads_children=False)  # lossy: it changes the distribution
 RULES = {"walk": walk, "rejection": rejection, "typical": typical}
 
 
@@ -97,7 +101,7 @@ def accept(
     workspace: Workspace | None = None,
     most: int | None = None,
 ) -> tuple[decode.State, decode.Emitted]:
-    """Emit each tree's accepted path and one more token. Node j's logits are row `root_rows + j`."""
+    """Emit each tree's accepted path and one more token. Node j reads row `root_rows + j`."""
     if (redistribute := rule.reweigh) is None:
         return decode.walk(state, logits, slots, root_rows, tree, most=most)
     vocab = state.limits.vocab_size

@@ -87,7 +87,7 @@ class Workspace:
         return pool._noting(Failure.EXHAUSTED, short)._noting(Failure.BAD_COUNT, bad), slots
 
     def free(self, slots: Slots) -> "Workspace":
-        """Drop one reference per entry, in order. A slot whose count reaches 0 goes on the stack."""
+        """Drop one reference per entry, in order. A slot with none left goes on the stack."""
         slots = jnp.asarray(slots, jnp.int32).ravel()
         order = jnp.arange(len(slots), dtype=jnp.int32)
         listed = (

@@ -148,7 +148,7 @@ class Eagle(Head):
         )
 
     def logits(self, target, hidden, text, drafted):
-        """After `text` and the `drafted` tokens. `hidden[tap]` covers all of the text but its last token."""
+        """After `text` and the `drafted` tokens. `hidden[tap]` lacks the text's last token."""
         states, tokens = self.absorb([hidden[tap] for tap in self.taps]), [*text[1:], *drafted]
         embedded = self.w.get("embed_tokens.weight", target["model.embed_tokens.weight"])[tokens]
         for _ in range(len(drafted) + 1):

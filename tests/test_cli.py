@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+from support import write_model
 from typer.testing import CliRunner
 
 from jax_spec import SamplingParams
@@ -154,6 +155,13 @@ def test_a_run_that_was_killed_at_any_point_resumes(bulk, tmp_path):
         assert output.read_bytes() == whole
 
 
+def test_results_of_other_weights_are_not_resumed(invoke, tmp_path):
+    (tmp_path / "in.txt").write_text("a")
+    flags = "--prompts", tmp_path / "in.txt", "--output", tmp_path / "out.jsonl", "--draft", "none"
+    results = [invoke(*flags, model=write_model(tmp_path / "latest", seed)) for seed in (0, 0, 1)]
+    assert [result.exit_code for result in results] == [0, 0, 1]
+
+
 def test_an_unrelated_file_is_never_touched(bulk, tmp_path):
     bulk()
     whole = (output := tmp_path / "out.jsonl").read_bytes()
@@ -214,6 +222,13 @@ def test_an_unreadable_file_says_why(tmp_path, content, message):
     (path := tmp_path / "prompts.txt").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         list(prompt_file.read(path))
+
+
+def test_bench_compares_each_drafter_with_plain_decoding(invoke):
+    rows = [row.split() for row in invoke("--max-tokens", 30, command="bench").stdout.splitlines()]
+    plain, lookup = (row for row in rows if row[-1:] == ["yes"])
+    assert (plain[0], plain[3:5], lookup[0]) == ("none", ["1.00", "1.00"], "lookup")
+    assert float(lookup[4]) > 1
 
 
 def test_train_head_saves_a_head(invoke, tmp_path):

@@ -12,7 +12,7 @@ from support import assert_frequencies, log_softmax, tiny
 
 from jax_spec import SamplingParams, decode, kernels, ragged, speculate, verify
 from jax_spec.checks import Oracle, check_model
-from jax_spec.drafters import DraftModel, Lookup
+from jax_spec.drafters import DraftModel, Lookup, NoDraft
 from jax_spec.kernels import native
 from jax_spec.models import Decoder
 
@@ -45,6 +45,16 @@ def test_a_dense_model_speculates_under_scan():
     assert accepted[0].sum() == info.emitted.count.sum() - (info.emitted.count > 0).sum() > 10
     assert (accepted <= drafted).all()
     assert drafted[1:3].any(1).all()  # copies, and recycled logits
+
+
+def test_an_empty_prompt_ends_the_loop_and_is_reported():
+    model, drafter = toy.toy(5), NoDraft()
+    state, steps = speculate.run(
+        model, drafter, started(model, drafter, [[]], SamplingParams(), vocab=5)
+    )
+    assert steps == 0
+    with pytest.raises(RuntimeError, match="prompt is empty"):
+        speculate.check(drafter, state)
 
 
 def test_the_check_passes_a_sound_model_and_catches_one_that_ignores_the_mask():
@@ -82,13 +92,13 @@ def test_sampling_through_trees_follows_the_target(rule):
     @jax.jit
     def generate(state, salt):
         settings = replace(state.decode.settings, key=state.decode.settings.key + salt)
-        state, steps = speculate.run(
+        state, _ = speculate.run(
             model, drafter, replace(state, decode=replace(state.decode, settings=settings))
         )
         return state.decode.ids[:, 6:9], state.draft.workspace
 
     samples, workspaces = zip(
-        *(generate(state, np.uint32(salt)) for salt in range(40)), strict=True
+        *(generate(state, np.uint32(salt)) for salt in range(100)), strict=True
     )
     assert (workspaces[0].status, workspaces[0].available) == (0, len(workspaces[0].counts))
     expected = np.ones((4, 4, 4, 4))

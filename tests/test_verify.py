@@ -10,9 +10,9 @@ import toy
 from support import assert_frequencies, log_softmax
 
 from jax_spec import SamplingParams, decode, speculate, verify
-from jax_spec.drafters import DraftModel, Lookup
+from jax_spec.drafters import DraftModel, Lookup, NoDraft
 from jax_spec.kernels import noise
-from jax_spec.pytree import take
+from jax_spec.pytree import pytree, take
 from jax_spec.tree import Tree
 
 P, Q = [0.5, 0.3, 0.15, 0.05, 0.0], [0.05, 0.0, 0.25, 0.4, 0.3]
@@ -39,6 +39,27 @@ def test_enumeration_exposes_rules_that_are_not_exact():
         > 0.01
     )
     assert verify.bias(verify.typical, P, Q) == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize(("rule", "shown"), [(verify.walk, True), (verify.rejection, False)])
+def test_only_a_rule_that_ignores_the_children_shows_drafters_its_noise(rule, shown):
+    @pytree
+    class Spy(NoDraft):
+        def init(self, sizes):
+            return jnp.zeros((1, 3))
+
+        def commit(self, state, verdict, context):
+            return context.noise(0, jnp.arange(3)[None])
+
+    @jax.jit
+    def seen():
+        limits, model = decode.Limits(vocab_size=3, max_len=4), toy.toy(3)
+        text = decode.setup(
+            decode.init(1, limits), [0], decode.prepare(limits, [[1]], SamplingParams())
+        )
+        return speculate.step(model, Spy(), speculate.init(model, Spy(), text, rule=rule))[0].draft
+
+    assert seen().all() == shown
 
 
 def test_typical_acceptance_uses_each_requests_threshold_and_alpha():
@@ -82,7 +103,7 @@ def test_rejection_sampling_is_exact_through_the_real_tree_builder(monkeypatch):
     orders = np.array(list(itertools.product(itertools.permutations(range(3)), repeat=3)))
     n, limits = len(orders), decode.Limits(vocab_size=3, max_len=14, logit_bias=0, bad_words=0)
 
-    # Noise that forces each row's draws: `fold` passes on the entry, and `gumbel` looks up its order.
+    # Noise that forces each row's draws: `fold` passes the entry on to `gumbel`.
     fold, forced = noise.fold, jnp.float32(-100 * orders.argsort(-1))
     monkeypatch.setattr(
         noise, "fold", lambda keys, entries: entries[0] if keys.ndim == 3 else fold(keys, entries)

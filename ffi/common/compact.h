@@ -9,6 +9,11 @@ template <class Element>
 JAX_SPEC_SHARED void compact_elements(Team team, Out<Element, 5> pages, In<int32_t, 2> tables,
                                       In<int32_t, 1> base, In<int32_t, 2> path) {
   const auto [layers, blocks, strips, block_size, width] = pages.shape;
+#ifdef __CUDA_ARCH__
+  const int64_t sharers = width;  // members that share a strip, so that their accesses coalesce
+#else
+  constexpr int64_t sharers = 1;
+#endif
   for (int64_t seq = 0; seq < path.shape[0]; ++seq) {
     auto block_of = [&, size = block_size](int64_t row) -> int64_t {
       return within(row, tables.shape[1] * size) ? tables(seq, row / size) : -1;
@@ -20,11 +25,11 @@ JAX_SPEC_SHARED void compact_elements(Team team, Out<Element, 5> pages, In<int32
       const int64_t from = int64_t{base(seq)} + path(seq, depth), to = base(seq) + depth;
       const int64_t from_block = block_of(from), to_block = block_of(to);
       if (!within(from_block, blocks) || !within(to_block, blocks)) continue;
-      for (int64_t item = team.rank; item < layers * strips; item += team.size) {
-        const int64_t layer = item / strips, strip = item % strips;
+      for (int64_t item = team.rank; item < layers * strips * sharers; item += team.size) {
+        const int64_t layer = item / sharers / strips, strip = item / sharers % strips;
         const Element* source = pages.at(layer, from_block, strip, from % block_size);
         Element* target = pages.at(layer, to_block, strip, to % block_size);
-        for (int64_t i = 0; i < width; ++i) target[i] = source[i];
+        for (int64_t i = item % sharers; i < width; i += sharers) target[i] = source[i];
       }
     }
   }

@@ -17,6 +17,7 @@
 #include <immintrin.h>
 #endif
 
+#include "common/noise.h"
 #include "cpu/isa.h"
 #include "cpu/pool.h"
 
@@ -46,9 +47,10 @@ namespace {
 // clang-format on
 }  // namespace
 
-extern const Kernels kKernels{linear,      embed,    rms_norm,    append_kv,
-                              attend,      penalize, truncate,    draw,
-                              log_sum_exp, top_k,    choose_experts, grouped_linear, mix_experts, read_memory, multiply_registers};
+extern const Kernels kKernels{linear,      embed,       rms_norm,          append_kv,
+                              attend,      penalize,    truncate,          draw,
+                              log_sum_exp, top_k,       choose_experts,    grouped_linear,
+                              mix_experts, read_memory, multiply_registers};
 
 }  // namespace jax_spec::ISA
 

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <fstream>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -106,11 +107,15 @@ class Pool {
   alignas(128) std::atomic<int64_t> unfinished_{0};
 };
 
+// Threads beyond a container's quota would spin it away.
 int usable_cores() {
+  int64_t cores = std::thread::hardware_concurrency(), quota, period;
 #ifdef __linux__
-  if (cpu_set_t cores; sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  if (cpu_set_t set; sched_getaffinity(0, sizeof set, &set) == 0) cores = CPU_COUNT(&set);
 #endif
-  return std::thread::hardware_concurrency();
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)
+    cores = std::min(cores, quota / period);
+  return cores;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""`jax-spec generate` for a file of prompts: results in input order, in a file that a rerun resumes.
+"""`jax-spec generate` for a file of prompts: results in order, in a file that a rerun resumes.
 
 Each output line is its input line plus the result, and a `run` fingerprint of that input line, the
 model and the flags. So the output alone tells how far a run got, and whether it is this run's.
@@ -20,9 +20,10 @@ from jax_spec.commands.common import Job, progress_bar, stderr
 from jax_spec.commands.prompt_file import Line
 from jax_spec.decode import SamplingParams
 from jax_spec.engine import Completion, Engine, Request
+from jax_spec.models import checkpoint
 
 MOST_UNFINISHED = 128  # completions in the Engine: enough to keep its slots full
-MOST_UNWRITTEN = 2048  # lines that may wait behind a slow one
+MOST_UNWRITTEN = 512  # lines that may wait behind a slow one
 RESULT_KEYS = (
     "run",
     "sample",
@@ -65,13 +66,11 @@ class Task:
 
 
 def _tasks(job: Job, engine: Engine, path: Path, skip: int = 0) -> Iterator[Task]:
+    options = {name: job.options.get(name) for name in ("draft", "tree_size", "verify")}
     changes_tokens = [
-        job.model,
-        job.raw,
-        job.settings,
-        engine.config.dtype,
-        engine.max_len,
-        job.options.get("verify", "walk"),
+        checkpoint.fingerprint(job.model),
+        [job.raw, job.settings, engine.generation_config, engine.config.dtype, engine.max_len],
+        engine.options.rule.reweigh and options,
     ]
     for index, line in itertools.islice(enumerate(prompt_file.read(path)), skip, None):
         with prompt_file.naming(path, line.number):
@@ -92,10 +91,12 @@ def _tasks(job: Job, engine: Engine, path: Path, skip: int = 0) -> Iterator[Task
         yield Task(line, tokens, params, hashlib.blake2b(identity, digest_size=6).hexdigest())
 
 
-def _survey(tasks: Iterator[Task], file: BinaryIO, output: Path) -> tuple[int, int]:
+def _survey(
+    tasks: Iterator[Task], file: BinaryIO, output: Path, failures: list[str]
+) -> tuple[int, int]:
     """How many whole tasks the file holds, and how many samples of the next.
 
-    A last line that a kill has cut short is removed.
+    A last line that a kill has cut short is removed. Earlier errors are added to `failures`.
     """
     unrelated = ValueError(
         f"{output} holds something other than results of this command: choose another --output"
@@ -109,6 +110,8 @@ def _survey(tasks: Iterator[Task], file: BinaryIO, output: Path) -> tuple[int, i
             if not text.endswith(b"\n"):
                 file.truncate(start)
                 return done, sample
+            if error := json.loads(text).get("error"):
+                failures.append(f"line {task.line.number}: {error}")
         done += 1
     if file.read(1):
         raise unrelated
@@ -146,9 +149,10 @@ def run(job: Job, prompts: Path, output: Path) -> None:
         except BlockingIOError:
             raise ValueError(f"another run is writing to {output}") from None
         file.seek(0)
-        done, written = _survey(_tasks(job, engine, prompts), file, output)
+        failures: list[str] = []
+        done, written = _survey(_tasks(job, engine, prompts), file, output, failures)
         progress = bar.add_task("Generating", total=total, completed=done, note="")
-        start, tokens, steps, failures = time.perf_counter(), 0, 0, []
+        start, tokens, steps = time.perf_counter(), 0, 0
         for task, request in _finished(engine, _tasks(job, engine, prompts, done)):
             file.write(
                 b"".join(
@@ -161,13 +165,14 @@ def run(job: Job, prompts: Path, output: Path) -> None:
             steps += sum(out.steps for out in request.completions)
             failures += [
                 f"line {task.line.number}: {out.error}" for out in request.completions if out.error
-            ][:1]
-            rates = f"{tokens / (time.perf_counter() - start):.1f} tokens/s, {tokens / max(steps, 1):.2f} tokens per step"
-            bar.update(progress, advance=1, note=rates)
+            ]
+            rate = tokens / (time.perf_counter() - start)
+            note = f"{rate:.1f} tokens/s, {tokens / max(steps, 1):.2f} tokens per step"
+            bar.update(progress, advance=1, note=note)
     stderr.print(
         f"{total - done} prompts answered, and {done} were already in {output}", style="dim"
     )
     if failures:
         raise RuntimeError(
-            f"{len(failures)} prompts failed, and have an `error` in the output; {failures[0]}"
+            f"{len(failures)} completions failed, and have an `error` in the output; {failures[0]}"
         )

@@ -43,7 +43,7 @@ class Beams:
 
 @pytree
 class Moves:
-    """Beam j now continues beam `parents[j]` with `tokens[j]`; both are -1 where there is no beam."""
+    """Beam j now continues beam `parents[j]` with `tokens[j]`; both are -1 for no beam."""
 
     tokens: Int32[Array, "n width"]
     parents: Int32[Array, "n width"]
@@ -154,7 +154,7 @@ def step(
     groups: Groups,
     rows: Int32[Array, "n width"] | None = None,
 ) -> tuple[State, Beams, Moves]:
-    """Extend each search by one token. Beam (i, j) reads `logits[rows[i, j]]`, by default in order."""
+    """Extend each search by a token. Beam (i, j) reads `logits[rows[i, j]]`, or in order."""
     groups = jnp.asarray(groups)
     n, width = groups.shape
     rows = jnp.arange(n * width, dtype=jnp.int32) if rows is None else rows

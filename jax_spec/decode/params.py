@@ -59,10 +59,10 @@ class SamplingParams:
             object.__setattr__(self, "stop", (self.stop,))
         for name, (expected, holds) in _RULES.items():
             value = getattr(self, name)
-            if value is None and name in _EMPTY:
-                object.__setattr__(self, name, _EMPTY[name]())
-            elif not holds(value):
+            if not (holds(value) or (value is None and name in _COPIES)):
                 raise ValueError(f"{name} must be {expected}, not {value!r:.100}")
+            if name in _COPIES:  # so that a queued request cannot change with the caller's lists
+                object.__setattr__(self, name, _COPIES[name](value or ()))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
@@ -126,11 +126,19 @@ _BIAS = _real("", lambda x: x <= 1e30)
 
 
 def _is_word(x: Any) -> bool:
-    return _TOKENS[1](x) and len(x) > 0
+    return _TOKENS[1](x) and len(x) > 0 and not isinstance(x, set)
 
 
-_EMPTY = dict.fromkeys(["stop", "stop_token_ids", "stop_words", "bad_words"], tuple) | {
-    "logit_bias": dict
+def _copy_words(words: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(word if isinstance(word, str) else tuple(word) for word in words)
+
+
+_COPIES: dict[str, Callable[[Any], Any]] = {
+    "stop": tuple,
+    "stop_token_ids": tuple,
+    "stop_words": _copy_words,
+    "bad_words": _copy_words,
+    "logit_bias": dict,
 }
 _RULES: dict[str, Rule] = {
     "n": _integer(1, MAX_SAMPLES),

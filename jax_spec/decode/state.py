@@ -31,7 +31,7 @@ class Status(enum.IntEnum):
         return {
             Status.ALL_BANNED: "every token is banned: relax bad_words, logit_bias, min_tokens, "
             "no_repeat_ngram_size or the processor",
-            Status.NOT_A_NUMBER: "the logits hold NaN or +inf: check the weights, or use a wider dtype",
+            Status.NOT_A_NUMBER: "the logits hold NaN or +inf: check the weights and the dtype",
         }.get(self)
 
 
@@ -117,7 +117,7 @@ def init(slots: int, limits: Limits, processor: Processor | None = None) -> Stat
 
 
 def start_state(processor: Processor | None, given: Any) -> Any:
-    """On the host: a request's `processor_state` in the processor's own dtypes, or a `ValueError`."""
+    """On the host: a request's `processor_state` in the processor's own shapes and dtypes."""
     if given is None:
         return processor and jax.tree.map(
             lambda leaf: np.asarray(jnp.asarray(leaf)), processor.state

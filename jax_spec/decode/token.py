@@ -106,7 +106,7 @@ def temper(state: State, scores: Scores, slots: Slots) -> Distribution:
 def process(
     state: State, logits: Logits, slots: Slots, rows: Int32[Array, " n"] | None = None
 ) -> Distribution:
-    """Turn logits and history into each request's distribution. Request i reads `logits[rows[i]]`."""
+    """Turn logits and history into distributions. Request i reads `logits[rows[i]]`."""
     rows = jnp.arange(len(slots), dtype=jnp.int32) if rows is None else rows
     return temper(state, apply_rules(state, logits, slots, rows), slots)
 

@@ -123,7 +123,8 @@ def step(
     nodes = tree.tokens.shape[1]
     if stacked.ndim not in (2, 3) or stacked.size != n * nodes * columns or slots.shape != (n,):
         raise ValueError(
-            f"logits of shape {stacked.shape} do not fit {len(slots)} slots with {nodes - 1} drafts each"
+            f"logits of shape {stacked.shape} do not fit "
+            f"{len(slots)} slots with {nodes - 1} drafts each"
         )
     return walk(
         state, stacked.reshape(-1, columns), slots, jnp.arange(n, dtype=jnp.int32) * nodes, tree

@@ -47,7 +47,7 @@ class Calibration:
     def learn(
         self, tree: Tree, emitted: decode.Emitted, state: decode.State, slots: Int32[Array, " n"]
     ) -> "Calibration":
-        """One gradient step. Every child of a visited node is a trial, even if it was not verified."""
+        """One gradient step. Every child of a visited node is a trial, verified or not."""
         visits = (tree.parents[..., None] == emitted.path[:, None]) & (emitted.path >= 0)[:, None]
         hits = (visits & (tree.tokens[..., None] == emitted.tokens[:, None])).any(-1)
         claimed = tree.probs / pick(tree.probs, tree.parents)
@@ -57,7 +57,8 @@ class Calibration:
         inputs = (_logit(claimed) - line.offsets) / line.slopes
 
         def step(gradients: Array) -> Array:
-            total = jnp.zeros_like(self.slopes).at[kinds].add(jnp.where(trials, gradients, 0))
+            mine = trials[..., None] & (kinds[..., None] == jnp.arange(len(self.slopes)))
+            total = jnp.where(mine, gradients[..., None], 0).sum((0, 1))
             return LEARNING_RATE * jnp.clip(total, -4, 4)
 
         slopes = jnp.clip(self.slopes + step(errors * inputs / 4), 0.25, 4)

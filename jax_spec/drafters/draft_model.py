@@ -11,7 +11,7 @@ from jax_spec.drafters.interface import Context, Sizes
 from jax_spec.drafters.neural import SPEEDUP, Neural, NeuralState, PerNode
 from jax_spec.kernels.select import Logits
 from jax_spec.models import Model
-from jax_spec.pytree import only, put, pytree, take
+from jax_spec.pytree import nbytes, only, put, pytree, take
 from jax_spec.tree import Frontier, Tree
 
 
@@ -33,6 +33,9 @@ class DraftModel(Neural):
     @property
     def lookahead(self) -> int:
         return self.entries
+
+    def bytes_per_pass(self, target_output: int) -> int:
+        return nbytes(self.model)
 
     def init(self, sizes: Sizes) -> NeuralState:
         return self.start(

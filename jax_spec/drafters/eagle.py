@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec import ragged
@@ -13,7 +12,7 @@ from jax_spec.drafters.neural import Neural, NeuralState, PerNode
 from jax_spec.kernels.select import Logits
 from jax_spec.models.layer import Attend
 from jax_spec.models.linear import Rows
-from jax_spec.pytree import only, pytree, take
+from jax_spec.pytree import nbytes, only, pytree, take
 from jax_spec.ragged import Batch, KVCache
 from jax_spec.tree import Frontier
 
@@ -68,6 +67,9 @@ class Eagle(Neural):
     @property
     def vocabulary(self) -> Int32[Array, " draft_vocab"] | None:
         return self.token_ids
+
+    def bytes_per_pass(self, target_output: int) -> int:
+        return nbytes(self.head.layers) + (nbytes(self.head.output) or target_output)
 
     def init(self, sizes: Sizes) -> NeuralState:
         config = self.head.config.layers
@@ -131,7 +133,7 @@ class Eagle(Neural):
         def attention(cache: KVCache, layer: int) -> Attend[KVCache]:
             spec = self.head.config.layers.attention(layer)
             return lambda qkv, norms: cache.attend(
-                plan, np.int32(layer), qkv, rotations, norms, spec
+                plan, jnp.int32(layer), qkv, rotations, norms, spec
             )  # type: ignore[arg-type]
 
         embedded = self.head.embed(context.target, batch.tokens, batch.live_rows)  # type: ignore[arg-type]

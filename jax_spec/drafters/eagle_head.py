@@ -139,10 +139,8 @@ class EagleHead:
         )
 
     def logits(self, target: Decoder, state: Rows, live: Count) -> Rows:
-        return self.own_logits(state, live) if self.output else target.unembed(state, live)
-
-    def own_logits(self, state: Rows, live: Count) -> Rows:
-        assert self.output
+        if self.output is None:
+            return target.unembed(state, live)
         unnormed = self.config.norm_before_head and not self.config.feed_back_normed
         return linear(
             self.output,

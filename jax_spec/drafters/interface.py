@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec import decode
+from jax_spec.decode import Emitted
 from jax_spec.decode.token import position_keys
 from jax_spec.drafters.calibration import Calibration
 from jax_spec.kernels.noise import gumbel
@@ -30,13 +31,13 @@ class Sizes:
 
 @pytree
 class Verdict:
-    """What the target made of one step. Row i is `batch.sequences.slots[i]`, or -1 if it sat out."""
+    """What the target made of one step. Row i is slot `batch.sequences.slots[i]`, or -1."""
 
     decode: decode.State  # with the emitted tokens appended
     batch: Batch
     output: Output
     tree: Tree  # as proposed; the step verified the first `batch.sequences.n_nodes` nodes
-    emitted: decode.Emitted
+    emitted: Emitted
 
 
 @pytree
@@ -58,7 +59,12 @@ class Context:
     def noise(
         self, depth: Int32[Array, ""] | int, tokens: Int32[Array, "n *shape"]
     ) -> Float32[Array, "n *shape"]:
-        """The Gumbel noise that the target will add to these tokens, below a node at `depth`."""
+        """The Gumbel noise that the target will add to these tokens, below a node at `depth`.
+
+        Zeros under a rule that reads the children: drafts that knew its noise would bias it.
+        """
+        if self.sizes.sampled:
+            return jnp.zeros(tokens.shape)
         keys = position_keys(self.decode, self.slots, depth)
         return gumbel(keys, tokens.reshape(len(tokens), -1)).reshape(tokens.shape)
 
@@ -83,6 +89,10 @@ class Drafter(Protocol):
     @property
     def lookahead(self) -> int:
         """Cache rows past the root that drafting writes to."""
+        return 0
+
+    def bytes_per_pass(self, target_output: int) -> int:
+        """The weights that one pass streams. `target_output` is the size of that layer."""
         return 0
 
     def init(self, sizes: Sizes) -> Any:

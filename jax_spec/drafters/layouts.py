@@ -78,7 +78,7 @@ def _head_config(json: Json, target: Config, names: Collection[str]) -> EagleCon
     )
     if feature_size != target.hidden_size:
         raise ValueError(
-            f"the head is for a hidden size of {feature_size}, and the target's is {target.hidden_size}"
+            f"the head is for a hidden size of {feature_size}, not {target.hidden_size}"
         )
     if layers.hidden_size != feature_size and not own_embedding:
         raise ValueError(
@@ -136,7 +136,7 @@ def read_eagle(
 def read_medusa(
     json: Json, found: Tensors, target: Config
 ) -> tuple[tuple[MedusaHead, ...], np.ndarray | None]:
-    """The heads, counted from the tensors because published configs miscount them, and token ids."""
+    """The heads, counted from the tensors since published configs miscount, and token ids."""
     names = {
         _MEDUSA_PREFIX: "",
         r"^(\d+)\.(\d+)\.linear\.": r"blocks.\1.layers.\2.",

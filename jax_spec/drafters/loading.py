@@ -46,7 +46,8 @@ def _check_tokenizer(folder: Path, vocabulary: Mapping[str, int]) -> None:
     shorter, longer = sorted([own, dict(vocabulary)], key=len)
     if differing := [token for token, index in shorter.items() if longer.get(token) != index]:
         raise ValueError(
-            f"the draft model has another tokenizer than the target: {len(differing)} tokens differ, such as {min(differing)!r}"
+            "the draft model has another tokenizer than the target: "
+            f"{len(differing)} tokens differ, such as {min(differing)!r}"
         )
 
 

@@ -16,6 +16,7 @@ from jax_spec.drafters.growing import RECENT, Growing, anticipate, merge
 from jax_spec.drafters.interface import Context, Sizes, Verdict
 from jax_spec.kernels.atoms import unroll
 from jax_spec.kernels.attention import mask_bits
+from jax_spec.kernels.native import on_cpu_path
 from jax_spec.kernels.noise import scramble
 from jax_spec.kernels.select import top_log_probs
 from jax_spec.pytree import only, pick, put, pytree, static, take
@@ -46,11 +47,12 @@ class Table:
     def store(
         self, wanted: Array, keys: UInt32[Array, "m orders"], tokens: Array, probs: Array
     ) -> "Table":
-        return put(
-            self,
-            only(wanted[:, None], self._cells(keys)),
-            Table(keys, tokens[:, None], probs[:, None]),
-        )
+        cells = only(wanted[:, None], self._cells(keys))
+        if not on_cpu_path():  # where any write to a cell may win, devices would draft apart
+            flat, order = cells.ravel(), jnp.argsort(cells.ravel(), stable=True)
+            last = flat[order] != jnp.append(flat[order][1:], -1)
+            cells = only(last[jnp.argsort(order)], flat).reshape(cells.shape)
+        return put(self, cells, Table(keys, tokens[:, None], probs[:, None]))
 
     def find(
         self, keys: UInt32[Array, "... orders"]
@@ -107,7 +109,7 @@ def _back_off(
     trust: dict[int, float], hit: Bool[Array, "... orders"]
 ) -> Float32[Array, "... orders"]:
     """Each key that hits takes its share of what the longer ones have left."""
-    shares = jnp.where(hit, np.float32(list(trust.values())), 0)
+    shares = jnp.where(hit, np.array(list(trust.values()), np.float32), 0)
     longer = np.triu(np.ones((len(trust), len(trust)), bool), 1)
     return shares * jnp.where(longer, 1 - shares[..., None, :], 1).prod(-1)
 

@@ -1,4 +1,4 @@
-"""Medusa heads: head i guesses the token at depth i + 1, from the last accepted hidden state alone."""
+"""Medusa heads: head i guesses the token at depth i + 1, from the last accepted hidden state."""
 
 import functools
 from dataclasses import replace
@@ -13,7 +13,7 @@ from jax_spec.drafters.neural import Neural, NeuralState, PerNode
 from jax_spec.kernels.select import Logits
 from jax_spec.models import Decoder
 from jax_spec.models.linear import Count, Rows, Weight, linear
-from jax_spec.pytree import only, pick, pytree, static, take
+from jax_spec.pytree import nbytes, only, pick, pytree, static, take
 from jax_spec.tree import Frontier
 
 
@@ -42,6 +42,9 @@ class Medusa(Neural):
     @property
     def vocabulary(self) -> Int32[Array, " draft_vocab"] | None:
         return self.token_ids
+
+    def bytes_per_pass(self, target_output: int) -> int:
+        return nbytes(self.heads[0].blocks) + (nbytes(self.heads[0].output) or target_output)
 
     def init(self, sizes: Sizes) -> NeuralState:
         return self.start(sizes, hidden_size=self.hidden_size)

@@ -13,8 +13,9 @@ from jax_spec.decode.params import GREEDY_BELOW
 from jax_spec.decode.token import position_keys
 from jax_spec.drafters.growing import Growing, anticipate, merge
 from jax_spec.drafters.interface import Context, Sizes, Verdict
-from jax_spec.drafters.lookup import Lookup, LookupState
+from jax_spec.drafters.lookup import Lookup
 from jax_spec.kernels import noise
+from jax_spec.kernels.cache import find_cells
 from jax_spec.kernels.select import Logits, read_rows, top_log_probs
 from jax_spec.pytree import only, put, pytree, static, take
 from jax_spec.tree import Candidates, Choices, Frontier, Source
@@ -30,7 +31,7 @@ SPEEDUP = 3.0  # drafting time forgoes tokens at the speculative rate, about thi
 class NeuralState:
     workspace: Workspace
     held: Int32[Array, "slots entries"]  # the workspace slot of each entry of the working tree
-    lookup: LookupState | None
+    lookup: Any  # its state, or None
     own: Any
 
     def release(self, slots: Int32[Array, " n"]) -> "NeuralState":
@@ -104,16 +105,16 @@ class Neural(Growing):
     def reset(self, state: NeuralState, slots: Int32[Array, " n"]) -> NeuralState:
         return replace(
             state.release(slots), lookup=self.lookup and self.lookup.reset(state.lookup, slots)
-        )  # type: ignore[arg-type]
+        )
 
     def commit(self, state: NeuralState, verdict: Verdict, context: Context) -> NeuralState:
-        lookup = self.lookup and self.lookup.commit(state.lookup, verdict, context)  # type: ignore[arg-type]
+        lookup = self.lookup and self.lookup.commit(state.lookup, verdict, context)
         return replace(state.release(context.slots), lookup=lookup)
 
     def predict(
         self, state: NeuralState, context: Context, frontier: Frontier, wanted: Bool[Array, " n"]
     ) -> tuple[NeuralState, Logits, PerNode]:
-        """Logits, and each frontier node's row in them, or -1. Unwanted requests should cost nothing."""
+        """Logits, and each frontier node's row in them, or -1. Only `wanted` should cost."""
         raise NotImplementedError
 
     def prospect(self, frontier: Frontier, copied: Float32[Array, "n width"]) -> Float32[Array, ""]:
@@ -134,6 +135,8 @@ class Neural(Growing):
             self.prospect(frontier, covered) * (1 - context.floor) >= SPEEDUP * context.pass_cost
         )
         wanted = pays & (frontier.level < self.levels) & (frontier.probs[:, 0] > 0)
+        last_row = take(context.decode.lengths, context.slots) - 1 + frontier.entries[-1]
+        wanted &= find_cells(context.tables, last_row[:, None])[:, 0] >= 0
         state, logits, rows = self.predict(state, context, frontier, wanted)
         rows = only(wanted[:, None] & (frontier.probs > 0), rows)
 
@@ -171,7 +174,7 @@ class Neural(Growing):
         logits: Logits,
         rows: PerNode,
     ) -> tuple[NeuralState, Candidates]:
-        """Children drawn without replacement, scored by rank so that no draw decides its own fate."""
+        """Children drawn without replacement, scored by rank so that none decides its own fate."""
         vocab, columns = context.sizes.vocab_size, self._columns(context, logits)
         temperature = jnp.maximum(
             take(context.decode.settings.temperature, context.slots), GREEDY_BELOW

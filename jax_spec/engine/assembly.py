@@ -1,6 +1,6 @@
 """Sizes the Engine's parts for a model and its options, and puts them together."""
 
-from dataclasses import replace
+import numpy as np
 
 from jax_spec import decode, speculate
 from jax_spec.engine import capacity, costs
@@ -32,11 +32,17 @@ def assemble(config: Config, params: Params, tokenizer: Tokenizer | None, option
         raise ValueError("balance needs a mesh with an expert axis")
 
     drafter = options.drafter(config, tokenizer)
+    prices = devices.agree(costs.estimate(config, drafter, options.token_budget))
     choices = getattr(drafter, "choices", None)
-    pinned = options.tree_size or (choices and len(choices.nodes)) or (rule.reweigh and MOST_NODES)
+    pinned = options.tree_size or (len(choices.nodes) if choices else 0)
+    if rule.reads_children and not pinned:  # as many as one request gets nearly for free
+        pinned = int(np.clip((prices.step[1:] < 1.3 * prices.step[1]).sum(), 2, MOST_NODES))
     tree_size = (pinned or MOST_NODES) if drafter.max_depth else 1
-    slots, spare = min(options.slots, options.token_budget), max(tree_size, drafter.lookahead)
-    table_width = blocks_for(max_len + spare)
+    slots, length = (
+        min(options.slots, options.token_budget),
+        speculate.cache_length(drafter, max_len, tree_size),
+    )
+    table_width = blocks_for(length)
     per_block = capacity.block_bytes(axes.local(config) if axes else config, drafter, rule)
     weight_bytes = (
         capacity.model_bytes(config) * devices.replicas // (axes.mesh.size if axes else 1)
@@ -51,22 +57,19 @@ def assemble(config: Config, params: Params, tokenizer: Tokenizer | None, option
         rule=rule,
         blocks=int(devices.agree(blocks)),
         token_budget=options.token_budget,
+        experimental_kernels=options.experimental_kernels,
     )
 
-    prices = (
-        speculate.Costs.flat()
-        if pinned or tree_size == 1
-        else costs.estimate(config, drafter, options.token_budget)
-    )
-    weights = devices.share(Weights(None, drafter, devices.agree(prices), options.processor))  # type: ignore[arg-type]
-    model = devices.build(config, params, max_len, rebalancer and rebalancer.placement)
+    prices = speculate.Costs.flat() if pinned else prices
+    shared = devices.share((drafter, prices, options.processor))
+    model = devices.build(config, params, max_len, rebalancer.placement if rebalancer else None)
 
     def scheduler() -> Scheduler:
         pool = BlockPool(shape.blocks, capacity.IDLE_CACHE_BYTES // per_block)
-        lookahead = spare + TOKENS_PER_STEP * MOST_STEPS
+        lookahead = length - max_len + TOKENS_PER_STEP * MOST_STEPS
         return Scheduler(
             pool, slots, table_width, options.token_budget, lookahead, options.prefix_caching
         )
 
-    runner = Runner(devices, shape, replace(weights, model=model))
+    runner = Runner(devices, shape, Weights(model, *shared))
     return Core([scheduler() for _ in range(devices.replicas)], runner, config.end_ids, rebalancer)

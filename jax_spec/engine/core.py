@@ -1,10 +1,12 @@
-"""One turn of the Engine: carry out the schedulers' plans on the devices, and record the outcome."""
+"""One turn of the Engine: carry out the schedulers' plans, and record the outcome."""
 
 import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from jaxtyping import Array
 
 from jax_spec import decode, kernels
 from jax_spec.decode import Status
@@ -23,9 +25,9 @@ class Stats:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of those, found in the prefix cache
     preemptions: int = 0
-    drafted: np.ndarray | int = 0  # [source, depth], as in `speculate.Info`
-    accepted: np.ndarray | int = 0
-    expert_counts: np.ndarray | int = 0  # [layer, expert]: the rows that chose each
+    drafted: Any = 0  # [source, depth], as in `speculate.Info`
+    accepted: Any = 0
+    expert_counts: Any = 0  # [layer, expert]: the rows that chose each
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Core:
             rebalancer,
         )
         self.stats = Stats()
+        self.ended: list[Request] = []  # of those that ask to be reported
+        self._cancels: list[Request] | None = None
         self._ahead: Flight | None = None
         self._turns = itertools.count()
         # Slots whose drafter state the device has yet to drop.
@@ -75,22 +79,28 @@ class Core:
             self.schedulers[request.replica].add(job)
 
     def cancel(self, request: Request) -> None:
+        if self._cancels is not None:  # the garbage collector closed a stream in mid-step
+            self._cancels.append(request)
+            return
         for job in list(request.jobs):
             self._drop(job)
         request.end("cancelled")
 
     def abort(self, error: str) -> None:
         """Fail every request and start afresh."""
-        for job in self.jobs:
-            job.owner.request.end("error", error)
-            job.owner.request.jobs.clear()
+        for request in dict.fromkeys(job.owner.request for job in self.jobs):
+            request.end("error", error)
+            request.jobs.clear()
+            if request.reported:
+                self.ended.append(request)
         for scheduler in self.schedulers:
             scheduler.clear()
         self._ahead = None
         self.runner.release()
 
-    def step(self, steps: int, only_started: bool = False) -> list[Request]:
-        """Up to `steps` passes. Returns the requests that have ended."""
+    def step(self, steps: int, only_started: bool = False) -> None:
+        """Up to `steps` passes."""
+        cancels = self._cancels = []
         try:
             flight, self._ahead = self._ahead, None
             if flight is None:
@@ -107,8 +117,12 @@ class Core:
             # Ctrl-C too: the donated state may be gone, or half recorded.
             self.abort(f"the Engine was interrupted by {error!r}")
             raise
+        finally:
+            self._cancels = None
         requests = dict.fromkeys(job.owner.request for job in ended)
-        return [request for request in requests if request.done]
+        self.ended += [request for request in requests if request.reported and request.done]
+        for request in cancels:
+            self.cancel(request)
 
     def _drop(self, job: Job) -> None:
         request: Request = job.owner.request
@@ -127,6 +141,9 @@ class Core:
                     limits, [job.tokens], params, end_ids=self.end_ids, samples=[sample.index]
                 )
                 self.runner.enter(replica, job.slots, requests, job.kind is Kind.BEAMS)
+                if not job.started:
+                    for sibling in sample.request.jobs:
+                        sibling.started = True
                 self.stats.prompt_tokens += len(job.tokens)
                 self.stats.cached_tokens += job.seen
             seen[replica] |= {slot: job.seen for job in plan.placed for slot in job.slots}
@@ -216,7 +233,7 @@ class Core:
     ) -> None:
         moves = report.moves
         for row, job in enumerate(jobs):
-            status, request = Status(moves.status[row]), job.owner.request
+            status, request = Status(int(moves.status[row])), job.owner.request
             scheduler.advance(
                 job,
                 int(report.seen[row]),
@@ -243,6 +260,6 @@ class Core:
                 sample.close("length")
 
 
-def _top(tokens: np.ndarray, log_probs: np.ndarray) -> list[dict[int, float]]:
+def _top(tokens: Array, log_probs: Array) -> list[dict[int, float]]:
     rows = zip(tokens.tolist(), log_probs.tolist(), strict=True)
     return [{token: value for token, value in zip(*row, strict=True) if token >= 0} for row in rows]

@@ -14,7 +14,9 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec as P
 
+from jax_spec import kernels
 from jax_spec.balance import Placement
+from jax_spec.kernels.native import cpu
 from jax_spec.models import Config, Decoder, Params, sharding
 
 T = TypeVar("T")
@@ -72,6 +74,11 @@ class Devices(OneDevice):
     def __init__(self, axes: sharding.Axes) -> None:
         self.axes, self.replicas = axes, axes.size(axes.data)
         self._programs: dict[Any, Program] = {}
+        own = kernels.instruction_sets().index(cpu.instruction_set())
+        if kernels.on_cpu_path() and self.agree(np.array([own, -own])).sum():
+            raise ValueError(
+                "these processes have different instruction sets, and would round apart"
+            )
 
     def build(
         self, config: Config, params: Params, max_len: int, placements: Placement | None
@@ -98,7 +105,9 @@ class Devices(OneDevice):
 
         def fetch() -> list[Any]:
             leaves, structure = jax.tree.flatten(jax.device_get(results))
-            return [structure.unflatten(leaf[i] for leaf in leaves) for i in range(self.replicas)]
+            return [
+                jax.tree.unflatten(structure, [x[i] for x in leaves]) for i in range(self.replicas)
+            ]
 
         return state, fetch
 

@@ -101,7 +101,7 @@ class Engine:
             logprobs_mode=logprobs_mode,
             seed=0,
         )
-        texts = list(token_ids)
+        texts = [token_ids] if isinstance(token_ids, str) else list(token_ids)
         return [
             done.logprobs
             for done in self._complete(self._requests(texts, [params] * len(texts), Kind.SCORE))
@@ -113,13 +113,17 @@ class Engine:
 
     def add(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
         """Queue a request for `step` to work on."""
-        [request] = self._submit(self._requests([prompt], [params]))
+        [request] = self._requests([prompt], [params])
+        request.reported = True
+        self._submit([request])
         return request
 
     def step(self) -> list[Request]:
-        """Run one pass, and return the requests that it finished."""
+        """Run one pass, and return the added requests that have ended since the last call."""
         with self._lock:
-            return self._core.step(1)
+            self._core.step(1)
+            ended, self._core.ended = self._core.ended, []
+            return ended
 
     def cancel(self, request: Request) -> None:
         """End a request where it is, with the finish reason "cancelled"."""
@@ -128,7 +132,8 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return self._core.busy
+        """Whether `step` has work to do, or requests to return."""
+        return self._core.busy or bool(self._core.ended)
 
     @property
     def stats(self) -> Stats:
@@ -148,19 +153,19 @@ class Engine:
     @property
     def placement(self) -> balance.Placement | None:
         """On a mesh with an expert axis: where each layer's experts are now."""
-        return self._core.rebalancer and self._core.rebalancer.placement
+        return self._core.rebalancer.placement if self._core.rebalancer else None
 
     @property
     def balancedness(self) -> balance.Balancedness | None:
         """On a mesh with an expert axis: how evenly they spread the recent load."""
-        return self._core.rebalancer and self._core.rebalancer.balancedness
+        return self._core.rebalancer.balancedness if self._core.rebalancer else None
 
     def update_weights(self, params: Params) -> None:
         """Copy in new weights. Requests that have started first finish on the old ones."""
         tensors.check_params(tensors.all_shapes(tensors.decoder_parts(self.config)), params)
         with self._lock:
             core, runner = self._core, self._core.runner
-            while any(job.slots for job in core.jobs):
+            while any(job.started for job in core.jobs):
                 core.step(MOST_STEPS, only_started=True)
             model = runner.devices.build(self.config, params, self.max_len, self.placement)
             for scheduler in core.schedulers:
@@ -170,7 +175,7 @@ class Engine:
     def sleep(self) -> None:
         """Free the cache, for a trainer on the same device. The next request wakes the Engine."""
         with self._lock:
-            if self.busy:
+            if self._core.busy:
                 raise RuntimeError(
                     "the Engine cannot sleep while it has requests: finish or cancel them"
                 )

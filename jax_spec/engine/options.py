@@ -45,6 +45,7 @@ class Options:
     cache_bytes: int | None = None  # on each device
     prefix_caching: bool = True
     limits: Mapping[str, int] = field(default_factory=dict)  # fields of `decode.Limits`
+    experimental_kernels: bool = False  # the CUDA attention and sampling that no GPU has yet proved
     mesh: jax.sharding.Mesh | None = None
     axes: Mapping[str, str] | None = None  # the mesh axis for "data", "tensor" and "expert"
     balance: Mapping[str, Any] = field(default_factory=dict)  # the keywords of `Rebalancer`
@@ -63,7 +64,8 @@ class Options:
         named = isinstance(self.draft, str | os.PathLike)
         if not (named or self.draft is None or hasattr(self.draft, "propose")):
             raise ValueError(
-                f"draft must be 'lookup', None, a hub name, a folder or a Drafter, not {self.draft!r:.60}"
+                "draft must be 'lookup', None, a hub name, a folder or a Drafter, "
+                f"not {self.draft!r:.60}"
             )
         if self.draft_options and not named:
             raise ValueError("draft_options need a draft that is given by name")

@@ -43,6 +43,7 @@ class GenerationError(RuntimeError):
         failed = [(i, completion) for i, completion in enumerate(completions) if completion.error]
         index, first = failed[0]
         super().__init__(
-            f"{len(failed)} of {len(completions)} completions failed. Number {index}, after {len(first.token_ids)} tokens: {first.error}"
+            f"{len(failed)} of {len(completions)} completions failed. "
+            f"Number {index}, after {len(first.token_ids)} tokens: {first.error}"
         )
         self.completions = completions

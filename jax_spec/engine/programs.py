@@ -33,6 +33,7 @@ class Shape:
     rule: verify.Rule
     blocks: int
     token_budget: int
+    experimental_kernels: bool
 
 
 @pytree
@@ -123,8 +124,10 @@ def sample(
     state, _, infos = repeat(unfinished, once, (state, jnp.int32(0), blank), most)
     workspace = weights.drafter.workspace(state.draft)
     failed = state.failed | (workspace is not None and workspace.status != 0)
-    totals = jax.tree.map(lambda x: x.sum(0), (infos.drafted, infos.accepted, infos.expert_counts))
-    return state, Report(infos.emitted, take(state.seen, slots), *totals, failed)
+    drafted, accepted, counts = jax.tree.map(
+        lambda x: x.sum(0), (infos.drafted, infos.accepted, infos.expert_counts)
+    )
+    return state, Report(infos.emitted, take(state.seen, slots), drafted, accepted, counts, failed)
 
 
 Search = tuple[State, beams.Beams]

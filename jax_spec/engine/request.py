@@ -21,6 +21,7 @@ class Request:
         self, kind: Kind, prompt: list[int], params: SamplingParams, max_len: int, decode: Decode
     ) -> None:
         self.params, self.replica = params, 0
+        self.reported = False  # `Engine.step` is to return it when it ends
         self.completions = [Completion(prompt) for _ in range(params.n)]
         self.samples = [
             Sample(self, i, completion, decode) for i, completion in enumerate(self.completions)
@@ -52,7 +53,7 @@ class Request:
                 sample.extend(
                     found.ids[rank, output].tolist(),
                     found.log_probs[rank, output].tolist(),
-                    Status(found.status[rank]),
+                    Status(int(found.status[rank])),
                 )
                 sample.completion.score, sample.completion.steps = float(found.scores[rank]), steps
         self.end("error", "beam search found fewer than n sequences: relax the bans")

@@ -119,18 +119,17 @@ class Runner:
         budget = self.shape.token_budget
         return budget if kernels.on_cpu_path() else _bucket(wanted, 4, budget)
 
+    def _call(self, program: Program, state: Any, operands: Sequence[Any], **statics: int) -> Any:
+        with kernels.experimental(self.shape.experimental_kernels):
+            return self.devices.run(program, self.weights, state, operands, **statics)
+
     def _run(self, program: Program, operands: Sequence[Any], **statics: int) -> Results:
-        self._state, results = self.devices.run(
-            program, self.weights, self.state, operands, **statics
-        )
+        self._state, results = self._call(program, self.state, operands, **statics)
         return results
 
     def _run_search(self, program: Program, operands: Sequence[Any], **statics: int) -> Results:
+        search = self.state, self._pools
         if self._pools is None:
-            (self._state, self._pools), _ = self.devices.run(
-                programs.init_search, self.weights, self.state, [()] * len(operands)
-            )
-        (self._state, self._pools), results = self.devices.run(
-            program, self.weights, (self._state, self._pools), operands, **statics
-        )
+            search, _ = self._call(programs.init_search, self.state, [()] * len(operands))
+        (self._state, self._pools), results = self._call(program, search, operands, **statics)
         return results

@@ -29,6 +29,7 @@ class Job:
     max_length: int
     width: int = 1  # slots that it takes
     owner: Any = None
+    started: bool = False  # it, or a sibling, has met the present weights
     slots: list[int] = field(default_factory=list)
     blocks: list[list[int]] = field(default_factory=list)  # per slot; empty for a dead beam
     seen: int = 0  # tokens in the cache
@@ -140,7 +141,7 @@ class Scheduler:
                 plan.preemptions += 1
         while (
             self.waiting
-            and (self.waiting[0].slots or not only_started)
+            and (self.waiting[0].started or not only_started)
             and self._admit(self.waiting[0], plan)
         ):
             self.running.append(self.waiting.popleft())
@@ -148,7 +149,7 @@ class Scheduler:
         return plan
 
     def look_ahead(self, tokens: int) -> bool:
-        """Give room for further tokens and their trees. Returns whether there was enough for all."""
+        """Give room for further tokens and their trees. Returns whether there was enough."""
         for job in self.running:
             if job.kind is Kind.SAMPLE:
                 wanted = blocks_for(len(job.tokens) + tokens)

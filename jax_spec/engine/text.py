@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 CONTEXT = 6  # tokens of the prompt to decode with, since a token's text depends on those before it
+PARTIAL = "\ufffd"
 
 
 class GrowingText:
@@ -16,7 +17,9 @@ class GrowingText:
         self.text = ""
         self.stopped = False
         self._decode, self._stop, self._grace = decode, stop, min_tokens
-        self._window = list(prompt[-CONTEXT:])  # tokens already in the text, then those that wait
+        # Tokens already in the text, which must be whole characters; then those that wait.
+        tails = (list(prompt[-size:]) for size in range(CONTEXT, CONTEXT + 4))
+        self._window = next((tail for tail in tails if PARTIAL not in decode(tail)), [])
         self._done = len(self._window)
 
     @property
@@ -31,7 +34,7 @@ class GrowingText:
         )
 
     def extend(self, tokens: Sequence[int]) -> int:
-        """Returns how many of the tokens belong to the completion: all, unless one ends a stop string."""
+        """Returns how many of the tokens to keep: all, unless one ends a stop string."""
         for count, token in enumerate(tokens, 1):
             self._window.append(token)
             self._grace -= 1
@@ -46,9 +49,8 @@ class GrowingText:
             self._read(final=True)
 
     def _read(self, final: bool) -> None:
-        before = self._decode(self._window[: self._done]).rstrip("\ufffd")
-        fresh = self._decode(self._window)[len(before) :]
-        whole = fresh if final else fresh.rstrip("\ufffd")  # the rest of a character may follow
+        fresh = self._decode(self._window)[len(self._decode(self._window[: self._done])) :]
+        whole = fresh if final else fresh.rstrip(PARTIAL)  # the rest of a character may follow
         text = self.text + whole
         ends = (text.find(stop, max(0, len(self.text) - len(stop) + 1)) for stop in self._stop)
         if self._grace < 0 and (cuts := [end for end in ends if end >= 0]):
@@ -56,3 +58,5 @@ class GrowingText:
         elif whole == fresh and fresh:
             self.text, self._window = text, self._window[self._done :]
             self._done = len(self._window)
+        elif not fresh and len(self._window) > 4 * CONTEXT:  # a long run of tokens without text
+            self._window.pop()

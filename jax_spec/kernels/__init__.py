@@ -6,6 +6,7 @@ from jax_spec.kernels.native import (
     experimental,
     instruction_set,
     instruction_sets,
+    is_experimental,
     on_cpu_path,
 )
 
@@ -15,5 +16,6 @@ __all__ = [
     "experimental",
     "instruction_set",
     "instruction_sets",
+    "is_experimental",
     "on_cpu_path",
 ]

@@ -9,7 +9,7 @@ from jax_spec.pytree import pytree
 
 @pytree
 class Atoms:
-    """Up to `q_block` consecutive new tokens of one sequence each. Past `count`, all fields are 0."""
+    """Up to `q_block` consecutive new tokens of one sequence each. Past `count`, all is 0."""
 
     seq: Int32[Array, " atoms"]
     q_start: Int32[Array, " atoms"]  # first row in the flat batch
@@ -24,7 +24,7 @@ class Atoms:
 def unroll(
     counts: Int32[Array, " n"], size: int
 ) -> tuple[Int32[Array, " size"], Int32[Array, " size"]]:
-    """Lay `counts[i]` items of each owner i end to end: each item's owner, or -1, and its offset."""
+    """Lay `counts[i]` items of each owner i end to end: their owners, or -1, and offsets."""
     ends, items = jnp.cumsum(counts), jnp.arange(size, dtype=jnp.int32)
     earlier = ends[None, :] <= items[:, None]
     owner = earlier.sum(1, dtype=jnp.int32)

@@ -18,7 +18,7 @@ def choose_experts(
     k: int,
     renormalize: bool,
 ) -> tuple[Int32[Array, "rows k"], Float32[Array, "rows k"]]:
-    """Each live row's best `k` experts, and -1 for padding; and their softmax among those or all."""
+    """Each row's best `k` experts, or -1 for padding; and their softmax among those or all."""
     values, chosen = lax.top_k(logits, k)
     gates = jnp.exp(values - jax.nn.logsumexp(values if renormalize else logits, -1, keepdims=True))
     return only((jnp.arange(len(logits)) < live_rows)[:, None], chosen), gates

@@ -1,4 +1,4 @@
-"""The sampling noise: a hash of (seed, sample index, position, token), the same on every platform."""
+"""The sampling noise: a hash of (seed, sample index, position, token), alike on all platforms."""
 
 from typing import TypeVar
 

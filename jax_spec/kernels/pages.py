@@ -31,4 +31,4 @@ def on_huge_pages(arrays: T, device: jax.Device | None = None) -> T:
         copy[...] = leaf
         return jax.device_put(copy, device)
 
-    return structure.unflatten(map(move, leaves, offsets))
+    return jax.tree.unflatten(structure, map(move, leaves, offsets))

@@ -1,7 +1,9 @@
 """Measures the CPU's two limits: how fast it streams memory, and how fast it multiplies."""
 
+import functools
 import timeit
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,9 +36,9 @@ def best_seconds(run: Callable[[], object], repeat: int = 5) -> float:
 
 def memory_bandwidth() -> float:
     """Bytes per second that all threads read from 2 GiB of huge pages, at their best."""
-    words = on_huge_pages(np.broadcast_to(np.uint32(1), (512, 2**20)))
-    seconds = (best_seconds(lambda n=n: read_memory(words, streams=n)) for n in (1, 2, 4, 8))  # type: ignore[misc]
-    return words.nbytes / min(seconds)
+    words: Any = on_huge_pages(np.broadcast_to(np.uint32(1), (512, 2**20)))
+    reads = (functools.partial(read_memory, words, streams=count) for count in (1, 2, 4))
+    return words.nbytes / min(map(best_seconds, reads))
 
 
 def peak_flops(dtype: DTypeLike) -> float:

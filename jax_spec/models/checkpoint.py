@@ -1,5 +1,6 @@
 """Finding a model's files, on the hub or in a folder, and reading tensors from them."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -149,3 +150,13 @@ def read_params(model: str | os.PathLike[str], config: Config) -> Safetensors:
         if config.family == "granitemoe" and rest in _GRANITE_NAMES:
             params.rename(name, f"{layer}.block_sparse_moe.{_GRANITE_NAMES[rest]}")
     return params
+
+
+def fingerprint(model: str | os.PathLike[str]) -> str:
+    """Tells versions of a model apart, by a thousand samples of each of its weight files."""
+    digest = hashlib.blake2b(digest_size=16)
+    for path in sorted(locate(model, WEIGHTS).glob("model*.safetensors")):
+        with path.open("rb") as file:
+            for offset in np.linspace(0, path.stat().st_size, 1000, dtype=int):
+                digest.update(os.pread(file.fileno(), 256, offset))
+    return digest.hexdigest()

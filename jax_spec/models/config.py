@@ -52,7 +52,9 @@ class Rope:
 
     def table(self, length: int) -> Float32[np.ndarray, "length 2 half"]:
         """Cosines and sines. A table, because XLA's own may round differently for each shape."""
-        angles = np.outer(np.arange(length, dtype=np.float32), np.float32(self.frequencies))
+        angles = np.outer(
+            np.arange(length, dtype=np.float32), np.array(self.frequencies, np.float32)
+        )
         return np.stack([np.cos(angles), np.sin(angles)], 1)
 
 
@@ -208,9 +210,7 @@ def _with_experts(config: Config, json: Mapping[str, Any]) -> Config:
     config = replace(config, experts=experts, top_k=top_k)
     if config.family == "qwen3_moe":
         if json.get("mlp_only_layers") or json.get("decoder_sparse_step", 1) != 1:
-            raise ValueError(
-                "dense layers among experts (mlp_only_layers, decoder_sparse_step) are not supported"
-            )
+            raise ValueError("mlp_only_layers and decoder_sparse_step are not supported")
         return replace(
             config,
             intermediate_size=_size(json, "moe_intermediate_size"),

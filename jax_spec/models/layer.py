@@ -1,5 +1,7 @@
 """One decoder layer: the same code serves the paged cache, training, draft heads and meshes."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,6 +10,7 @@ from jaxtyping import Array, Float32, Int32
 
 from jax_spec import balance
 from jax_spec.kernels.experts import choose_experts, mix_experts
+from jax_spec.kernels.native import on_cpu_path
 from jax_spec.kernels.norm import rms_norm
 from jax_spec.models.config import Config
 from jax_spec.models.linear import Count, Rows, Weight, grouped, linear
@@ -57,6 +60,13 @@ def norm(
     return rms_norm(x, _effective(config, scale), rows, residual, live, eps=config.eps)
 
 
+def _sum_over(axis: str, x: Rows) -> Rows:
+    """On CPUs in rank order, since an all-reduce may add each row up in an order of its own."""
+    if not on_cpu_path():
+        return lax.psum(x, axis)
+    return functools.reduce(operator.add, lax.all_gather(x, axis))
+
+
 def _add_block(
     config: Config, weight: Weight, post_norm: Scale | None, y: Rows, x: Rows, live: Count
 ) -> Rows:
@@ -64,7 +74,7 @@ def _add_block(
     y = linear(weight, y, live, residual=x if fused else None, scale=config.residual_scale)
     if fused:
         return y
-    y = lax.psum(y, config.tensor_axis) if config.tensor_axis else y
+    y = _sum_over(config.tensor_axis, y) if config.tensor_axis else y
     return x + y if post_norm is None else norm(config, post_norm, y, live, residual=x)
 
 
@@ -80,10 +90,10 @@ def _add_experts(
         slots = balance.route(layer.placement, chosen, turn) - first
     outputs = grouped(layer.down, grouped(layer.gate_up, y[:, None], slots, live), slots, live)
     outputs = lax.psum(outputs, axis) if axis else outputs  # exact: all ranks but one hold zeros
-    if config.tensor_axis in (None, axis):
+    if config.tensor_axis is None or config.tensor_axis == axis:
         return mix_experts(outputs, gates, x, live, scale=config.residual_scale), chosen
     partial = mix_experts(outputs, gates, None, live, scale=config.residual_scale)
-    return x + lax.psum(partial, config.tensor_axis), chosen
+    return x + _sum_over(config.tensor_axis, partial), chosen
 
 
 def run_layer(

@@ -41,7 +41,8 @@ class Axes:
         )
         if set(roles) - set(ROLES) or set(roles.values()) != set(mesh.axis_names):
             raise ValueError(
-                f"axes must give each of the mesh's axes {mesh.axis_names} a role among {ROLES}, not {dict(roles)}"
+                f"axes must give each of the mesh's axes {mesh.axis_names} "
+                f"a role among {ROLES}, not {dict(roles)}"
             )
         axes = cls(Mesh(mesh.devices, mesh.axis_names), **roles)
         if axes.data and axes.data in (axes.tensor, axes.expert):
@@ -127,10 +128,9 @@ class _Cut:
     def specs(self, like: Any) -> tuple[Dense, P]:
         """Of the dense weight; and of any packed one, whose parts just lie end to end."""
         lead = (self.axes.expert,) if self.stacked else ()
-        matrix = P(*lead, self.axis) if self.pieces else P(*lead, None, self.axis)
-        return Dense(matrix, None if like.bias is None else P(self.axis), like.gate), P(
-            *lead, self.axis
-        )  # type: ignore[arg-type]
+        matrix: Any = P(*lead, self.axis) if self.pieces else P(*lead, None, self.axis)
+        bias: Any = None if like.bias is None else P(self.axis)
+        return Dense(matrix, bias, like.gate), P(*lead, self.axis)
 
     def spread(self, whole: Dense, placement: Placement | None) -> Any:
         matrix, bias = whole.matrix, whole.bias

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jax_spec.kernels.linear import Gate
 from jax_spec.models.config import Config
 from jax_spec.models.linear import Dense, Weight
 
-Params = Mapping[str, Float[Array, "..."]]  # by checkpoint name, in checkpoint shapes
+Params = Mapping[str, Any]  # JAX or NumPy arrays by checkpoint name, in checkpoint shapes
 Shapes = dict[str, tuple[int, ...]]
 
 

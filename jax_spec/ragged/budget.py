@@ -8,7 +8,7 @@ from jax_spec.pytree import take
 
 
 def split_fuse(wanted: Int32[Array, " n"], rows: int) -> Int32[Array, " n"]:
-    """One row for each sequence that wants any, then the rest in order, cutting where rows run out."""
+    """One row for each sequence that wants any, then the rest in order, while rows last."""
     if len(wanted) > rows:
         raise ValueError(f"{len(wanted)} sequences need at least as many rows, not {rows}")
     first = jnp.clip(wanted, 0, 1)

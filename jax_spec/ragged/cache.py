@@ -112,7 +112,7 @@ class KVCache:
         roots: Int32[Array, " n"],
         path: Int32[Array, "n depth"],
     ) -> "KVCache":
-        """Move the nodes of each path next to its root. Keys were rotated by position, so they fit."""
+        """Move each path next to its root. Keys were rotated by position, so they fit."""
         return jax.tree.map(lambda array: pages.compact_cache(array, tables, roots, path), self)
 
     def copy_blocks(self, sources: Int32[Array, " n"], targets: Int32[Array, " n"]) -> "KVCache":

@@ -2,7 +2,7 @@
 
 from jax_spec.training.examples import Examples, read, sample
 from jax_spec.training.head import frequent_tokens, head_config, init, save
-from jax_spec.training.objective import Teacher, loss, optimizer, unrolled_logits, update
+from jax_spec.training.objective import Teacher, loss, optimizer, unroll, update
 from jax_spec.training.run import Progress, Recipe, train
 
 __all__ = [
@@ -19,6 +19,6 @@ __all__ = [
     "sample",
     "save",
     "train",
-    "unrolled_logits",
+    "unroll",
     "update",
 ]

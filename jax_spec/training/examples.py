@@ -1,8 +1,10 @@
 """Training examples: texts with the target's hidden states, laid end to end."""
 
 import functools
-import os
+import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +22,7 @@ CHUNK = 256
 
 @pytree
 class Examples:
-    """One entry per token. The leading axes are [tokens] as read, and [batch, length] in a batch."""
+    """One entry per token. The leading axes are [tokens] as read, or [batch, length]."""
 
     tokens: Int32[Array, "*positions"]
     text: Int32[Array, "*positions"]  # differs between neighbouring texts
@@ -77,7 +79,8 @@ def read(
         for number, text in enumerate(map(list, texts)):
             if len(text) > max_len:
                 raise ValueError(f"text {number} has {len(text)} tokens, and max_len is {max_len}")
-            shared, previous = len(os.path.commonprefix([previous, text])), text  # type: ignore[type-var]
+            shared = sum(itertools.takewhile(bool, map(operator.eq, previous, text)))
+            previous = text
             ids[: len(text)] = text
             for start in range(shared, len(text), CHUNK):
                 count = min(CHUNK, len(text) - start)
@@ -90,7 +93,8 @@ def read(
             kept = np.arange(max(0, shared - context), len(text))
             yield ids[kept], np.full(len(kept), number, np.int32), hidden[kept], best[kept]
 
-    return Examples(*map(np.concatenate, zip(*each(), strict=True)))
+    columns: Any = map(np.concatenate, zip(*each(), strict=True))
+    return Examples(*columns)
 
 
 def sample(

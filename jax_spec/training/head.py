@@ -55,25 +55,29 @@ def head_config(target: Config, draft_vocab_size: int) -> EagleConfig:
 
 
 def frequent_tokens(counts: np.ndarray, size: int) -> Int32[Array, " size"]:
-    """The draft vocabulary, ascending. Ties go to low ids, which tokenizers give to common pieces."""
+    """The draft vocabulary, ascending. Ties go to low ids, which are the common pieces."""
     return jnp.asarray(np.sort(np.argsort(-counts, kind="stable")[:size]), jnp.int32)
 
 
 def init(config: EagleConfig, teacher: Teacher, key: Array) -> dict[str, Array]:
-    """Random weights, but for the output layer, which starts as the target's."""
-    params = tensors.random_tensors(tensors.all_shapes(config.parts()), key, jnp.float32)
-    return params | {"lm_head.weight": teacher.output.copy()}
+    """The weights that are trained: all but the output layer."""
+    shapes = tensors.all_shapes(config.parts())
+    del shapes["lm_head.weight"]
+    return tensors.random_tensors(shapes, key, jnp.float32) | {
+        "norm.weight": teacher.final_norm.copy()
+    }
 
 
 def save(
     folder: str | os.PathLike[str],
     target: Config,
     params: Params,
-    token_ids: Int32[Array, " size"],
+    teacher: Teacher,
     target_name: str = "",
 ) -> None:
     """The folder appears whole or not at all, and never in place of other files."""
-    folder, ids = Path(folder), np.asarray(token_ids, np.int64)
+    folder, ids = Path(folder), np.asarray(teacher.token_ids, np.int64)
+    params = {**params, "lm_head.weight": teacher.output}
     stored = {name: np.asarray(x.astype(target.dtype)) for name, x in params.items()}
     stored |= {"d2t": ids - np.arange(len(ids)), "t2d": np.isin(np.arange(target.vocab_size), ids)}
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -28,11 +28,11 @@ class Recipe:
     samples: int = 12  # completions per prompt
     max_tokens: int = 160
     temperature: float = 0.7
-    draft_vocab_size: int = 8192
-    updates: int = 600
+    draft_vocab_size: int = 32768
+    updates: int = 900
     batch: int = 4
     length: int = 384
-    steps: int = 3  # how deep drafting is imitated
+    steps: int = 2  # how deep drafting is imitated
     learning_rate: float = 3e-3
     seed: int = 0
 
@@ -67,7 +67,7 @@ def _claim(work: Path, output: Path, identity: object) -> None:
         stamp.write_text(digest)
     if not (stamp.exists() and stamp.read_text() == digest):
         raise ValueError(
-            f"{work} belongs to another run: repeat that one, delete the folder, or choose another output"
+            f"{work} belongs to another run: repeat that, delete it, or choose another output"
         )
 
 
@@ -127,8 +127,8 @@ def train(
     done, state, checkpoint = 0, transform.init(params), work / "checkpoint.npz"
     if checkpoint.exists():
         with np.load(checkpoint) as saved:
-            done, params, state = jax.tree.structure((done, params, state)).unflatten(
-                saved.values()
+            done, params, state = jax.tree.unflatten(
+                jax.tree.structure((done, params, state)), saved.values()
             )
 
     update = jax.jit(functools.partial(objective.update, config, transform, steps=recipe.steps))
@@ -151,5 +151,5 @@ def train(
         yield Progress(
             "training", step + 1, recipe.updates, float(average[0]), tuple(average[1:].tolist())
         )
-    head.save(output, target, params, teacher.token_ids, target_name)
+    head.save(output, target, params, teacher, target_name)
     shutil.rmtree(work)

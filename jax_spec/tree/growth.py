@@ -5,7 +5,7 @@ the older candidate, so the best nodes always form a tree, and so does every pre
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax_spec.pytree import only, pick, pytree
 from jax_spec.tree.tree import Tree, node_bits
 
 C = TypeVar("C")
+Growth = tuple[Any, "Frontier", Array, Tree]  # the carry, the frontier, its pool ids, and the pool
 
 
 @pytree
@@ -122,7 +123,6 @@ def grow(
     early once no frontier node is likelier than `floor`, or likely enough to be kept.
     """
     n, per_level = len(recent), width * fanout
-    Growth = tuple[C, Frontier, Array, Tree]
 
     def promising(growth: Growth) -> Array:
         _, frontier, _, pool = growth

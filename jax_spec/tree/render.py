@@ -21,7 +21,7 @@ def render(
             f"{spell(int(one.tokens[node]))!r} {one.probs[node]:.2f} {sources}" if node else "root"
         )
         yield f"{branch}{'* ' * (node in accepted)}{label}".rstrip()
-        children = np.flatnonzero(one.parents == node)
+        children = np.flatnonzero(one.parents == node).tolist()
         for child in children:
             last = child == children[-1]
             yield from lines(

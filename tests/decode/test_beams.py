@@ -46,7 +46,7 @@ def by_hand(table, prompt, params, steps=99):
             text = prompt + tokens
             for token, value in enumerate(log_softmax(table[text[-1], len(text) % 3])):
                 value *= params.repetition_penalty if token in text else 1
-                if [*tokens[-1:], token] not in params.bad_words:
+                if (*tokens[-1:], token) not in params.bad_words:
                     offers.append(
                         (
                             total + value + rank * params.beam_search_diversity_rate,
@@ -60,7 +60,7 @@ def by_hand(table, prompt, params, steps=99):
                 tokens,
                 tokens[-1] == END
                 or length == params.max_tokens
-                or (prompt + tokens)[-2:] in params.stop_words,
+                or tuple(prompt + tokens)[-2:] in params.stop_words,
             )
             for _, total, tokens in sorted(offers, reverse=True)
         ]

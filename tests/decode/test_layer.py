@@ -266,12 +266,17 @@ def test_a_processor_advances_along_the_accepted_path_only():
 @pytest.mark.parametrize(
     "bad",
     [
-        {"n": 0}, {"n": 10**9}, {"temperature": -1}, {"temperature": float("nan")}, {"temperature": "hot"}, {"top_k": -2}, {"top_k": 1.5},
-        {"top_p": 0}, {"top_p": 1.1}, {"min_p": 2}, {"top_p_decay": 0}, {"seed": 2**64}, {"seed": 0.5}, {"max_tokens": 0}, {"max_tokens": True},
-        {"min_tokens": 17}, {"stop": [""]}, {"stop_token_ids": [-1]}, {"stop_token_ids": [VOCAB]}, {"stop_words": [1, 2]}, {"stop_words": [[0] * 17]},
-        {"ignore_eos": "no"}, {"logit_bias": {"1": 2}}, {"logit_bias": {1: float("inf")}}, {"logit_bias": {VOCAB: 1}}, {"repetition_penalty": 0},
-        {"presence_penalty": float("inf")}, {"bad_words": "word"}, {"bad_words": [[]]}, {"bad_words": [[0]] * 5}, {"no_repeat_ngram_size": 33},
-        {"logprobs": 4}, {"logprobs_mode": "raw"}, {"num_beams": 9}, {"early_stopping": 2}, {"top_k": 3, "num_beams": 2}, {"n": 3, "num_beams": 2},
+        {"n": 0}, {"n": 10**9}, {"temperature": -1}, {"temperature": float("nan")},
+        {"temperature": "hot"}, {"top_k": -2}, {"top_k": 1.5}, {"top_p": 0}, {"top_p": 1.1},
+        {"min_p": 2}, {"top_p_decay": 0}, {"seed": 2**64}, {"seed": 0.5}, {"max_tokens": 0},
+        {"max_tokens": True}, {"min_tokens": 17}, {"stop": [""]}, {"stop_token_ids": [-1]},
+        {"stop_token_ids": [VOCAB]}, {"stop_words": [1, 2]}, {"stop_words": [[0] * 17]},
+        {"ignore_eos": "no"}, {"logit_bias": {"1": 2}}, {"logit_bias": {1: float("inf")}},
+        {"logit_bias": {VOCAB: 1}}, {"repetition_penalty": 0}, {"presence_penalty": float("inf")},
+        {"bad_words": "word"}, {"bad_words": [[]]}, {"bad_words": [[0]] * 5},
+        {"no_repeat_ngram_size": 33}, {"logprobs": 4}, {"logprobs_mode": "raw"}, {"num_beams": 9},
+        {"early_stopping": 2}, {"top_k": 3, "num_beams": 2}, {"n": 3, "num_beams": 2},
+        {"stop_words": [{1, 2}]},
     ],
     ids=str,
 )  # fmt: skip

@@ -65,15 +65,12 @@ def test_acceptance_is_the_same_in_training_and_in_the_engine_however_chunked(
         training.head_config(plain.config, 200),
         training.Teacher.of(plain.config, plain.params, token_ids),
     )
-    unrolled, steps = jax.jit(training.unrolled_logits, static_argnums=(0, 4)), 0
+    unrolled, steps = jax.jit(training.unroll, static_argnums=(0, 4)), 0
     for out in whole:
         text = out.prompt_token_ids + out.token_ids
         examples = training.read(plain.model, config.taps, [text + [0] * (110 - len(text))])
-        guesses = token_ids[
-            np.argmax(
-                unrolled(config, params, teacher, jax.tree.map(lambda x: x[None], examples), 2), -1
-            )[:, 0]
-        ]
+        states = unrolled(config, params, teacher, jax.tree.map(lambda x: x[None], examples), 2)
+        guesses = token_ids[np.argmax(np.concatenate(states) @ teacher.output.T, -1)]
         root, steps = len(out.prompt_token_ids), steps + 1
         while root < len(text) - 1:
             first, second = (

@@ -37,7 +37,7 @@ def assert_close(ours, theirs):
 
 
 def dense(folder):
-    """Data and tensor parallel, with biases, too few KV heads, and a vocabulary that does not divide."""
+    """Data and tensor parallel, with biases, too few KV heads, and an odd vocabulary."""
     config, params = tiny(attention_bias=True, mlp_bias=True, **COMMON)
     alone = Engine(config, params, draft=None, **SIZES)
     engine = Engine(

@@ -1,6 +1,7 @@
 """Requests and weights coming and going."""
 
 import concurrent.futures
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -62,6 +63,33 @@ def test_cancelling_between_chunks_more_often_than_there_are_slots(lookup):
         assert lookup.step() == []
         lookup.cancel(request)
         assert request.completions[0].finish_reason == "cancelled"
+    assert_all_free(lookup)
+
+
+def test_all_samples_of_a_request_share_one_version_and_step_still_returns_it(folder, plain):
+    engine, prompt, params = small_engine(folder), list(range(70)), replace(GREEDY, n=3)
+    request = engine.add(prompt, params)
+    engine.step()
+    engine.update_weights(tiny(seed=1)[1])
+    assert exactly(request.completions) == exactly(plain.generate([prompt], params))
+    assert engine.busy
+    assert engine.step() == [request]
+    assert not engine.busy
+
+
+def test_a_queued_request_does_not_follow_the_callers_dict(lookup):
+    bias = {7: 99}
+    request = lookup.add([1], SamplingParams(logit_bias=bias, max_tokens=1))
+    bias[9999] = 1
+    assert lookup.step() == [request]
+    assert request.completions[0].token_ids == [7]
+
+
+def test_a_stream_that_is_closed_in_the_middle_of_a_step_harms_nobody(lookup, plain, monkeypatch):
+    pieces, device_get = lookup.stream([1], replace(GREEDY, max_tokens=None)), jax.device_get
+    next(pieces)
+    monkeypatch.setattr(jax, "device_get", lambda x: pieces.close() or device_get(x))
+    assert exactly(lookup.generate([[2]], GREEDY)) == exactly(plain.generate([[2]], GREEDY))
     assert_all_free(lookup)
 
 

@@ -74,8 +74,8 @@ class Device:
 def test_random_traffic_reads_only_its_own_text_and_leaks_nothing(seed):
     rng, scheduler = np.random.default_rng(seed), make(blocks=12, slots=6)
     device = Device(scheduler, rng)
-    for _ in range(400):
-        if rng.random() < 0.12:
+    for _ in range(600):
+        if rng.random() < 0.2:
             tokens, width = (
                 [0] * rng.integers(1, 60) + rng.integers(2, size=3).tolist(),
                 rng.choice([1, 1, 1, 3]),

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import tokenizers
 from support import BOS, END_OF_TURN, EOS, SMOL, TEMPLATE
 
 from jax_spec import Engine, SamplingParams
@@ -22,6 +23,22 @@ def grown(tokenizer, text, **options):
 
 def test_a_character_waits_until_it_is_whole(folder):
     assert grown(Tokenizer(folder), "a你🙂") == ["a", "a", "a", "a你", "a你", "a你", "a你", "a你🙂"]
+
+
+def test_byte_fallback_keeps_every_character_whatever_the_prompt_ends_in():
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁hi": 256}
+    tokenizer, steps = (
+        tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])),
+        tokenizers.decoders,
+    )
+    tokenizer.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    for prompt in "😀😀", "你好\n", "a\ufffd", "a":
+        growing = GrowingText(tokenizer.decode, list(prompt.encode()))
+        growing.extend([*"世".encode(), 256, *[999] * 50, 256])
+        growing.finish()
+        assert growing.text == "世 hi hi"
 
 
 def test_what_may_become_a_stop_string_is_held_back(folder):

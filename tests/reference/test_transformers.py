@@ -90,7 +90,7 @@ def test_logits_err_no_more_than_transformers_own_rounding(engine, dtype):
     exact = their_logits(theirs("float64"), ids)
     ours = all_logits(Engine.from_pretrained(SMOL, dtype=dtype).model, ids) - exact
     allowed = their_logits(theirs(dtype), ids) - exact
-    # One chain of additions errs a few times more than their blocked sums; in bf16 we round less often.
+    # One chain of additions errs a few times more than their blocked sums. In bf16 we round less.
     factor = 6 if dtype == "float32" else 1
     assert np.abs(ours).max() <= factor * np.abs(allowed).max()
     assert np.std(ours) <= factor * np.std(allowed)

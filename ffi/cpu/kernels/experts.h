@@ -8,7 +8,8 @@ void choose_experts(In<float, 2> logits, int32_t live_rows, int32_t k, bool reno
     std::fill_n(gates.at(row), k, -kInfinity);
     best_first(logits.at(row), experts, k, gates.at(row), chosen.at(row));
     const float peak = row_max(logits.at(row), experts);
-    const float total = renormalize ? sum_exp(gates.at(row), k, peak) : sum_exp(logits.at(row), experts, peak);
+    const float total =
+        renormalize ? sum_exp(gates.at(row), k, peak) : sum_exp(logits.at(row), experts, peak);
     for (int64_t j = 0; j < k; j += kLanes) {
       store(gates.at(row, j), k - j, exp(load(gates.at(row, j), k - j) - peak) / total);
     }
@@ -45,7 +46,8 @@ void grouped_linear(In<float, 3> x, In<void, 5> panels, In<int32_t, 2> groups, i
   const Grouping grouping({groups.data, size_t(count)}, panels.shape[0]);
   const Epilogue epilogue{{}, {}, {}, gate, 1, 0, {y.data, {count, features}}};
   for (int64_t entry = 0; entry < count; ++entry) {
-    if (!within(groups.data[entry], panels.shape[0])) std::fill_n(epilogue.y.at(entry), features, 0.0f);
+    if (!within(groups.data[entry], panels.shape[0]))
+      std::fill_n(epilogue.y.at(entry), features, 0.0f);
   }
 
   with_type(panels.dtype, [&]<class W>(W) {
@@ -57,14 +59,16 @@ void grouped_linear(In<float, 3> x, In<void, 5> panels, In<int32_t, 2> groups, i
         const int64_t first = start + tiles.first(tile), height = tiles.height(tile);
         for (int64_t r = 0; r < height; ++r) {
           const int64_t entry = grouping.entries[first + r];
-          pack_row<W>(packed + first * inputs, height, r, x.at(entry / k, entry % k % x.shape[1]), x.shape[2]);
+          pack_row<W>(packed + first * inputs, height, r, x.at(entry / k, entry % k % x.shape[1]),
+                      x.shape[2]);
         }
       }
     });
     parallel_for(grouping.busy.size() * per_group, [&](int64_t task) {
       const Grouping::Group& group = grouping.busy[task / per_group];
       const int64_t panel = task % per_group;
-      multiply_panel(packed + group.first * inputs, group.tiles, panels.as<const W>().at(group.index, panel), inputs,
+      multiply_panel(packed + group.first * inputs, group.tiles,
+                     panels.as<const W>().at(group.index, panel), inputs,
                      [&](int64_t row, const float* sums) {
                        epilogue.write(sums, 1, grouping.entries[group.first + row], panel);
                      });
@@ -78,8 +82,10 @@ void mix_experts(In<float, 3> outputs, In<float, 2> gates, In<float, 2> residual
   for_each_row(clip(live_rows, 0, y.shape[0]), k * size, [&](int64_t row) {
     for (int64_t i = 0; i < size; i += kLanes) {
       Vec sum{};
-      for (int64_t j = 0; j < k; ++j) sum = fma(splat(gates(row, j)), load(outputs.at(row, j, i), size - i), sum);
-      store(y.at(row, i), size - i, residual ? scale * sum + load(residual.at(row, i), size - i) : scale * sum);
+      for (int64_t j = 0; j < k; ++j)
+        sum = fma(splat(gates(row, j)), load(outputs.at(row, j, i), size - i), sum);
+      store(y.at(row, i), size - i,
+            residual ? scale * sum + load(residual.at(row, i), size - i) : scale * sum);
     }
   });
 }

@@ -36,7 +36,8 @@ struct Epilogue {
       const int64_t output = panel * kPanel + v * kLanes;
       values[v] = load(sums + v * kLanes);
       if (units) {
-        values[v] = __builtin_convertvector(IntVec(values[v]), Vec) * row_unit * load(units.at(output));
+        values[v] =
+            __builtin_convertvector(IntVec(values[v]), Vec) * row_unit * load(units.at(output));
       }
       if (bias) values[v] += load(bias.at(output));
     }
@@ -57,18 +58,21 @@ struct Epilogue {
 
 // Multiplies packed rows by one panel, and calls `emit(row, sums)` for each.
 template <class W, class Emit>
-void multiply_panel(const Input<W>* packed, Tiling tiles, const W* panel, int64_t inputs, Emit emit) {
+void multiply_panel(const Input<W>* packed, Tiling tiles, const W* panel, int64_t inputs,
+                    Emit emit) {
   // A lone sweep fetches just ahead of itself. Several sweeps share the fetching of the next panel.
   constexpr int64_t kStep = kPanel * kDepth<W>;
   const bool lone = tiles.count == 1 && takes_one_sweep(tiles.rows);
-  Weights<W> weights{{panel, panel + kStep / 2},
-                     kStep,
-                     reinterpret_cast<const char*>(panel) + (lone ? 8192 : inputs * kPanel * sizeof(W)),
-                     round_up(ceil_div(kStep * sizeof(W), tiles.count), 2)};
+  Weights<W> weights{
+      {panel, panel + kStep / 2},
+      kStep,
+      reinterpret_cast<const char*>(panel) + (lone ? 8192 : inputs * kPanel * sizeof(W)),
+      round_up(ceil_div(kStep * sizeof(W), tiles.count), 2)};
   alignas(64) float sums[kTileRows][kPanel];
   for (int64_t tile = 0, first = 0; tile < tiles.count; ++tile) {
     const int64_t height = tiles.first(tile + 1) - first;
-    multiply_tile<W, true>(packed + first * inputs, height, weights, inputs / kRun, sums[0], kPanel);
+    multiply_tile<W, true>(packed + first * inputs, height, weights, inputs / kRun, sums[0],
+                           kPanel);
     for (int64_t r = 0; r < height; ++r) emit(first++, sums[r]);
   }
 }

@@ -47,19 +47,13 @@ void truncate(In<float, 2>, In<bool, 1> live, Floats temperature, Ints top_k, Fl
   });
 }
 
-// The same hash as in jax_spec/kernels/noise.py.
-INLINE BitVec scramble(BitVec x) {
-  x = (x ^ x >> 16) * 0x85ebca6b;
-  x = (x ^ x >> 13) * 0xc2b2ae35;
-  return x ^ x >> 16;
-}
-
 int32_t gumbel_argmax(const float* z, int64_t size, const uint32_t* key) {
   Candidate best{std::numeric_limits<float>::lowest(), -1};
   for (int64_t i = 0; i < size; i += kLanes) {
     const Vec v = load(z + i, size - i, -kInfinity);
     if (!lanes_at_least(v + 23.0f, splat(best.score))) continue;  // no noise is that large
-    const BitVec bits = scramble(scramble(BitVec(lane_ids() + int32_t(i)) + key[0]) ^ key[1]);
+    BitVec bits = BitVec(lane_ids() + int32_t(i));
+    hash_tokens(bits, key);
     const Vec counted = __builtin_convertvector(IntVec(bits >> 1), Vec);
     const Vec uniform = min((counted + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
     // The noise is below -log(uniform), which the exponent bounds, so few tokens need logarithms.
