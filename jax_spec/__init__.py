@@ -1,11 +1,15 @@
 """Lossless speculative decoding for JAX."""
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jax_spec.decode import SamplingParams
     from jax_spec.engine import Completion, Engine, GenerationError
+
+# Run from a clone, these sources hide the installed package, which has the compiled modules.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = ["Completion", "Engine", "GenerationError", "SamplingParams"]
 

@@ -1,8 +1,14 @@
+import os
+
+import jax
 import numpy as np
 import pytest
 from support import small_engine, write_model
 
 from jax_spec import kernels
+
+if jax.__version_info__ < (0, 11):  # as the Engine does: it halves the time spent compiling
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ def code_of(page):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -24,7 +23,6 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     runpy.run_path(str(script))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "example", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda path: path.name
 )

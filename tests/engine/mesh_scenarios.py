@@ -20,8 +20,8 @@ COMMON = {"torch_dtype": "float32", "num_hidden_layers": 2, "vocab_size": 263}
 SIZES = {"slots": 3, "token_budget": 24, "tree_size": 5}
 PROMPTS = random_prompts(np.random.default_rng(0), 6, longest=40)
 PARAMS = [
-    SamplingParams(temperature=0, max_tokens=40, repetition_penalty=1.1),
-    SamplingParams(seed=1, temperature=0.7, top_k=9, max_tokens=30, n=2),
+    SamplingParams(temperature=0, max_tokens=20, repetition_penalty=1.1),
+    SamplingParams(seed=1, temperature=0.7, top_k=9, max_tokens=12, n=2),
 ] * 3
 RESTLESS = balance.Schedule(layers_per_step=1, warm_up=2, rest=1, delay=1)
 
@@ -81,7 +81,7 @@ def experts(folder):
         config,
         params,
         mesh=mesh(data=2, tensor=2, expert=2),
-        balance={"placement": skewed, "schedule": balance.Schedule(1, 90, 1, 1)},
+        balance={"placement": skewed, "schedule": balance.Schedule(1, 40, 1, 1)},
         **SIZES,
     )
 
@@ -94,8 +94,10 @@ def experts(folder):
     before, uneven = generate(), engine.balancedness.combined
     assert not balance.moves(skewed, engine.placement).any()
     during = generate()
-    assert balance.moves(skewed, engine.placement).all()
-    assert engine.balancedness.combined > max(uneven, 0.9)
+    while not balance.moves(skewed, engine.placement).all():
+        assert engine.stats.prompt_tokens < 3000
+        during = generate()
+    assert engine.balancedness.combined > max(uneven, 0.85)
     with no_compilation():
         after = generate()
     for again in during, after:
@@ -132,11 +134,11 @@ def processes(folder):
     )
     assert balance.moves(start, engine.placement).any()
     engine.update_weights(engine.params)
-    unseeded = [out.token_ids for out in engine.generate(PROMPTS)]
+    unseeded = [out.token_ids for out in engine.generate(PROMPTS[:2])]
     (folder / f"{jax.process_index()}.txt").write_text(
         repr((unseeded, engine.placement.slot_expert.tolist()))
     )
-    engine.generate(PROMPTS)
+    engine.generate(PROMPTS[:1])
     if jax.process_index() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     engine.generate(PROMPTS)

@@ -1,4 +1,4 @@
-"""Comparisons with transformers. They need the `reference` extra."""
+"""Comparisons with transformers. They are skipped where it and torch are not installed."""
 
 import functools
 
@@ -12,6 +12,7 @@ from jax_spec.models.pickled import read_pickled
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+torch.set_num_threads(1)  # its threads crawl beside another busy test process
 
 CHATS = [
     [{"role": "user", "content": text}]
@@ -64,7 +65,8 @@ def their_tokens(prompt, **options):
 
 
 def test_the_chat_template_and_the_tokenizer(engine):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    # AutoTokenizer would rebuild GPT-2's rules, and lose the digit rule of tokenizer.json.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)
     chat = [
         {"role": "system", "content": "Sei kurz. 你好"},
         *CHATS[0],
