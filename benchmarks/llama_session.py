@@ -39,7 +39,7 @@ class Session:
             raise RuntimeError(f"llama.cpp could not load {file}")
         params = llama.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_seq_max = (
-            max_len * sequences,
+            -(-max_len // 256) * 256 * sequences,
             max_len + sequences,
             sequences,
         )

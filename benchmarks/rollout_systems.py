@@ -98,10 +98,7 @@ def with_transformers(workload: Workload, samples: int, batch: int | None) -> Ou
 
     torch.set_num_threads(machine.threads())
     transformers.logging.disable_progress_bar()
-    attention = "sdpa" if batch else "paged|sdpa"
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        workload.folder, dtype=torch.bfloat16, attn_implementation=attention
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(workload.folder, dtype=torch.bfloat16)
     ends = {"eos_token_id": workload.end_ids, "pad_token_id": workload.end_ids[0]}
     config = transformers.GenerationConfig(
         do_sample=True, top_k=0, max_new_tokens=workload.max_tokens, **ends
@@ -121,7 +118,7 @@ def with_transformers(workload: Workload, samples: int, batch: int | None) -> Ou
 
     def continuous(prompts: list[list[int]]) -> int:
         sizes = transformers.ContinuousBatchingConfig(
-            block_size=32, num_blocks=1024, max_batch_tokens=256
+            page_size=32, num_blocks=1024, max_batch_tokens=256
         )
         rows = [prompt for prompt in prompts for _ in range(samples)]
         results = model.generate_batch(

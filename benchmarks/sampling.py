@@ -20,7 +20,7 @@ from benchmarks import machine
 from jax_spec import SamplingParams, decode
 
 TEMPERATURE, TOP_K, TOP_P, REPETITION, FREQUENCY = 0.8, 50, 0.9, 1.1, 0.2
-HISTORY, ROUNDS, TRIPS = 1000, 15, 8
+HISTORY, ROUNDS, TRIPS = 1000, 100, 8
 BARE = {"stop_words": 0, "bad_words": 0, "logit_bias": 0, "logprobs": 0}
 
 Runner = Callable[[], object]
@@ -124,7 +124,7 @@ def main() -> None:
             np.float32(3 * rng.standard_normal((n, vocab))),
             rng.integers(vocab, size=(n, HISTORY)),
         )
-        full, bare = per_step([ours(*inputs), ours(*inputs, **BARE)], ROUNDS)
+        full, bare = per_step([ours(*inputs), ours(*inputs, **BARE)], ROUNDS if n == 1 else 15)
         peers = per_step([sorting(*inputs), processors(*inputs)], 1 if n > 1 else 5)
         table.add_row(
             str(n),

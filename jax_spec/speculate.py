@@ -38,6 +38,7 @@ class Costs:
 
     step: Float32[Array, " passes"]  # by the number of rows in it, from 0
     draft_share: Float32[Array, ""]  # a pass of the drafter's network, relative to the target's
+    most_rows: int = static(default=2**31 - 1)  # drafts never fill a step beyond this
 
     @classmethod
     def flat(cls) -> "Costs":
@@ -232,7 +233,9 @@ def schedule(
     usable = (trees.tree.parents >= 0) & (jnp.arange(state.sizes.tree_size) < room[:, None])
     usable &= trees.offsets < take(text.remaining, slots)[:, None]
     probs = jnp.where(usable, trees.tree.probs, 0)[:, 1:]
-    n_nodes = at_root + ragged.worthwhile_drafts(probs, granted.sum(), costs.step, rows)
+    n_nodes = at_root + ragged.worthwhile_drafts(
+        probs, granted.sum(), costs.step, min(rows, costs.most_rows)
+    )
 
     sequences = ragged.Sequences(
         only(granted > 0, slots),
@@ -244,7 +247,7 @@ def schedule(
         n_nodes,
     )
     tokens = lax.dynamic_update_slice(trees.tree.tokens, text.recent(slots, 1), (0, 0))
-    logit_rows = min(rows, len(slots) * state.sizes.tree_size)
+    logit_rows = min(rows, len(slots) * state.sizes.tree_size, max(len(slots), costs.most_rows))
     return ragged.pack(
         sequences, text.ids, tokens, trees.masks, rows=rows, logit_rows=logit_rows
     ), trees

@@ -1,6 +1,7 @@
 #include "cpu/pool.h"
 
 #include <sched.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
@@ -124,6 +125,15 @@ int thread_count() {
   static const char* setting = std::getenv("JAX_SPEC_THREADS");
   static const int count = std::max(1, setting ? std::atoi(setting) : usable_cores());
   return count;
+}
+
+void expect_to_fill([[maybe_unused]] void* start, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = (uintptr_t(start) + kHugePage - 1) & -kHugePage;
+  const uintptr_t last = (uintptr_t(start) + bytes) & -kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
 }
 
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {

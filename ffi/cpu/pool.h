@@ -8,6 +8,10 @@ namespace jax_spec {
 
 int thread_count();
 
+// XLA maps a large temporary anew for each call, and faulting it in 4 KiB at a time would cost a
+// tenth of a wide step. So ask for huge pages under a large result before filling it.
+void expect_to_fill(void* start, int64_t bytes);
+
 void run_tasks(int64_t count, void (*task)(const void* context, int64_t index),
                const void* context);
 

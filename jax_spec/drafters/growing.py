@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from jax_spec.decode.params import GREEDY_BELOW
@@ -14,6 +15,7 @@ from jax_spec.tree import Candidates, Choices, Frontier, Tree, grow
 
 RECENT = 8  # tokens of text that each frontier node carries
 AGREEMENT = 3.0
+HOPELESS = 0.7  # where a row costs this share of a token, even building a tree does not pay
 
 
 class Growing(Drafter):
@@ -35,6 +37,14 @@ class Growing(Drafter):
         raise NotImplementedError
 
     def propose(self, state: Any, context: Context) -> tuple[Any, Tree]:
+        def nothing(state: Any) -> tuple[Any, Tree]:
+            return state, Tree.roots(len(context.slots), context.sizes.tree_size)
+
+        return lax.cond(
+            context.floor < HOPELESS, lambda state: self._grow(state, context), nothing, state
+        )
+
+    def _grow(self, state: Any, context: Context) -> tuple[Any, Tree]:
         def calibrated(state: Any, frontier: Frontier) -> tuple[Any, Candidates]:
             state, found = self.expand(state, context, frontier)
             return state, context.calibration.correct(found, context.decode, context.slots)

@@ -146,7 +146,8 @@ class Lookup(Growing):
         keys = _keys(spans[:, :-1], COPY_TRUST, take(_family(text, slots), seq)[:, None])
         copies = state.copies.store(seq >= 0, keys, spans[:, -1:], jnp.ones((len(seq), 1)))
 
-        scored = verdict.batch.logit_rows >= 0
+        # Recycled guesses are seldom even odds: where rows cost that much, skip them.
+        scored = (verdict.batch.logit_rows >= 0) & (context.floor < 0.5)
         rows = only(scored, jnp.arange(len(scored), dtype=jnp.int32))
         log_probs, tokens = top_log_probs(
             verdict.output.logits, rows, SUCCESSORS, text.limits.vocab_size

@@ -16,6 +16,7 @@ from jax_spec.engine.rebalance import Rebalancer
 from jax_spec.engine.request import Request, Sample
 from jax_spec.engine.runner import Runner
 from jax_spec.engine.scheduler import Job, Kind, Plan, Scheduler
+from jax_spec.kernels.noise import stream_key
 
 
 @dataclass
@@ -134,24 +135,32 @@ class Core:
         seen = [dict.fromkeys(slots, 0) for slots in self._abandoned]
         self._abandoned = [[] for _ in plans]
         for replica, plan in enumerate(plans):
-            for job in plan.entering:
-                sample: Sample = job.owner
-                params, limits = replace(sample.request.params, stop=()), self.runner.shape.limits
-                requests = decode.prepare(
-                    limits, [job.tokens], params, end_ids=self.end_ids, samples=[sample.index]
-                )
-                self.runner.enter(replica, job.slots, requests, job.kind is Kind.BEAMS)
-                if not job.started:
-                    for sibling in sample.request.jobs:
-                        sibling.started = True
-                self.stats.prompt_tokens += len(job.tokens)
-                self.stats.cached_tokens += job.seen
+            for request, jobs in itertools.groupby(plan.entering, lambda job: job.owner.request):
+                self._enter(request, list(jobs))
             seen[replica] |= {slot: job.seen for job in plan.placed for slot in job.slots}
             self.stats.preemptions += plan.preemptions
         if any(seen):
             self.runner.rewind(seen)
         if any(plan.copies for plan in plans):
             self.runner.copy_blocks([plan.copies for plan in plans])
+
+    def _enter(self, request: Request, jobs: list[Job]) -> None:
+        first, params = jobs[0], replace(request.params, stop=())
+        arrays = decode.prepare(
+            self.runner.shape.limits, [first.tokens], params, end_ids=self.end_ids
+        )
+        if first.kind is Kind.BEAMS:
+            self.runner.start_search(request.replica, first.slots, arrays)
+        else:
+            keys = {
+                job.slots[0]: stream_key(int(params.seed or 0), job.owner.index) for job in jobs
+            }
+            self.runner.enter(request.replica, keys, arrays)
+        if not first.started:
+            for sibling in request.jobs:
+                sibling.started = True
+        self.stats.prompt_tokens += len(first.tokens) * len(jobs)
+        self.stats.cached_tokens += sum(job.seen for job in jobs)
 
     def _launch(self, steps: int) -> Flight:
         """Start the device on the jobs of one kind. The kinds take turns."""

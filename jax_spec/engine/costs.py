@@ -32,4 +32,4 @@ def estimate(config: Config, drafter: Drafter, token_budget: int) -> Costs:
     step = (memory**6 + arithmetic**6) ** (1 / 6) + ROW_OVERHEAD * arithmetic
     output = config.vocab_size * config.hidden_size * jnp.dtype(config.dtype).itemsize
     share = DRAFT_OVERHEAD * drafter.bytes_per_pass(output) / (active * model_bytes(config))
-    return Costs(jnp.float32(step), jnp.float32(share))
+    return Costs(jnp.float32(step), jnp.float32(share), int((arithmetic < 3 * memory).sum()))

@@ -265,7 +265,8 @@ class Engine:
                     while len(out.token_ids) == tokens and not request.done:
                         self._core.step(self._steps_per_piece)
                     reason = out.finish_reason
-                    text = sample.text.text[characters : None if reason else sample.text.settled]
+                    end = None if reason else sample.text.settle()
+                    text = sample.text.text[characters:end]
                     piece = Piece(
                         text, out.token_ids[tokens:], out.logprobs[tokens:], out.steps, reason
                     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 from jax_spec import decode, ragged, speculate, verify
 from jax_spec.decode import beams
@@ -75,9 +75,16 @@ def init(weights: Weights, nothing: None, *, shape: Shape) -> tuple[State, None]
 
 
 def enter(
-    weights: Weights, state: State, slots: Slots, requests: decode.Requests
+    weights: Weights,
+    state: State,
+    slots: Slots,
+    keys: UInt32[Array, "n 2"],
+    request: decode.Requests,
 ) -> tuple[State, None]:
-    return replace(state, decode=decode.setup(state.decode, slots, requests)), None
+    """Set up samples of one request, which differ in their keys alone."""
+    samples = take(request, jnp.zeros_like(slots))
+    samples = replace(samples, settings=replace(samples.settings, key=keys))
+    return replace(state, decode=decode.setup(state.decode, slots, samples)), None
 
 
 def rewind(weights: Weights, state: State, slots: Slots, seen: Slots) -> tuple[State, None]:

@@ -16,6 +16,8 @@ from jax_spec.engine.devices import OneDevice, Program, Results
 
 Tables = Sequence[np.ndarray]
 
+SAMPLES_PER_ENTRY = 8
+
 
 def _bucket(size: int, base: int, largest: int) -> int:
     return min(next(base**power for power in range(32) if base**power >= size), largest)
@@ -45,19 +47,21 @@ class Runner:
         """Free the state. The next use starts from a blank one."""
         self._state = self._pools = None
 
-    def enter(
-        self, replica: int, slots: Sequence[int], requests: decode.Requests, search: bool
-    ) -> None:
-        if search:
-            self._run_search(
-                programs.start_search,
-                [(groups, requests) for groups in self._one_group(replica, slots)],
+    def enter(self, replica: int, keys: Mapping[int, np.ndarray], request: decode.Requests) -> None:
+        """Set up samples of one request: in each of these slots, with its key."""
+        for start in range(0, len(keys), SAMPLES_PER_ENTRY):
+            slots = list(keys)[start : start + SAMPLES_PER_ENTRY]
+            stacked = np.resize([keys[slot] for slot in slots], (SAMPLES_PER_ENTRY, 2))
+            each = (
+                _padded(slots * (i == replica), SAMPLES_PER_ENTRY)
+                for i in range(self.devices.replicas)
             )
-        else:
-            self._run(
-                programs.enter,
-                [(groups[0, :1], requests) for groups in self._one_group(replica, slots)],
-            )
+            self._run(programs.enter, [(own, stacked, request) for own in each])
+
+    def start_search(self, replica: int, slots: Sequence[int], request: decode.Requests) -> None:
+        self._run_search(
+            programs.start_search, [(groups, request) for groups in self._one_group(replica, slots)]
+        )
 
     def rewind(self, seen: Sequence[Mapping[int, int]]) -> None:
         self._run(programs.rewind, [self._columns(list(by_slot.items())) for by_slot in seen])

@@ -22,9 +22,9 @@ class GrowingText:
         self._window = next((tail for tail in tails if PARTIAL not in decode(tail)), [])
         self._done = len(self._window)
 
-    @property
-    def settled(self) -> int:
-        """How much of the text no later stop string can take back."""
+    def settle(self) -> int:
+        """Bring the text up to date. Returns how much of it no later stop string can take back."""
+        self._read(final=False)
         starts = range(
             max(0, len(self.text) - max(map(len, self._stop), default=0)), len(self.text)
         )
@@ -35,6 +35,9 @@ class GrowingText:
 
     def extend(self, tokens: Sequence[int]) -> int:
         """Returns how many of the tokens to keep: all, unless one ends a stop string."""
+        if not self._stop:  # decoding can wait until somebody looks
+            self._window += tokens
+            return len(tokens)
         for count, token in enumerate(tokens, 1):
             self._window.append(token)
             self._grace -= 1
@@ -59,4 +62,4 @@ class GrowingText:
             self.text, self._window = text, self._window[self._done :]
             self._done = len(self._window)
         elif not fresh and len(self._window) > 4 * CONTEXT:  # a long run of tokens without text
-            self._window.pop()
+            del self._window[max(self._done, 4 * CONTEXT) :]

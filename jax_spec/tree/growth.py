@@ -153,6 +153,6 @@ def grow(
         return carry, frontier, first + best, pool
 
     root = _root(recent, wanted.astype(jnp.float32), width, depth)
-    start = carry, root, root.parents, Tree.roots(n, 1 + depth * per_level)
+    start = carry, root, root.parents, Tree.roots(n, max(nodes, 1 + depth * per_level))
     carry, _, _, pool = repeat(promising, extend, start, depth)
     return carry, rerank(pool, nodes)

@@ -15,7 +15,8 @@ def grown(tokenizer, text, **options):
     growing, shown = GrowingText(tokenizer.decode, [BOS], **options), []
     for token in tokenizer.encode(text, special_tokens=False):
         growing.extend([token])
-        shown.append(growing.text[: None if growing.stopped else growing.settled])
+        end = None if growing.stopped else growing.settle()
+        shown.append(growing.text[:end])
         if growing.stopped:
             break
     return shown
@@ -36,7 +37,9 @@ def test_byte_fallback_keeps_every_character_whatever_the_prompt_ends_in():
     )
     for prompt in "😀😀", "你好\n", "a\ufffd", "a":
         growing = GrowingText(tokenizer.decode, list(prompt.encode()))
-        growing.extend([*"世".encode(), 256, *[999] * 50, 256])
+        for token in *"世".encode(), 256, *[999] * 50, 256:
+            growing.extend([token])
+            growing.settle()
         growing.finish()
         assert growing.text == "世 hi hi"
 

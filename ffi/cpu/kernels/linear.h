@@ -103,6 +103,7 @@ void linear(In<float, 2> x, In<void, 4> panels, Floats units, Floats bias, In<fl
             Out<float, 2> y) {
   constexpr int64_t kRowsPerSweep = 512;  // bounds the packed rows, which every panel reads again
   const int64_t rows = clip(live_rows, 0, x.shape[0]);
+  expect_to_fill(y.data, rows * y.shape[1] * sizeof(float));
   with_weight_type(panels.dtype, [&]<class W>(W) {
     for (int64_t first = 0; first < rows; first += kRowsPerSweep) {
       multiply_rows<W>(x, first, {std::min(kRowsPerSweep, rows - first)}, panels.as<const W>(),

@@ -32,6 +32,7 @@ void penalize(In<void, 2> logits, Ints rows, In<int32_t, 2> ids, Ints slots, Int
               Ints prompt_lengths, Floats repetition, Floats presence, Floats frequency,
               Ints ngram_size, In<int32_t, 2> edit_ids, In<float, 2> edits, int32_t vocab_size,
               Out<float, 2> scores) {
+  expect_to_fill(scores.data, scores.shape[0] * vocab_size * sizeof(float));
   for_each_logits_row(logits, rows, [&](int64_t i, const auto* x) {
     const std::span<float> row(scores.at(i), vocab_size);
     for (int64_t v = 0; v < vocab_size; v += kLanes) {
