@@ -196,7 +196,8 @@ def advance(state: State, slots: Slots, tokens: Tokens, log_probs: Float32[Array
     """Append the tokens, and see whether their requests stop."""
     status = status_after(state, slots, tokens[:, None])[:, 0]
     state = write(state, slots, status=status)
-    slots = only(tokens >= 0, slots)
+    # By way of `status`, which has read `ids`: XLA copies an array that it may write before a read.
+    slots = only(status <= Status.LENGTH, slots)
     settings, lengths, top_p, total = take(
         (state.settings, state.lengths, state.top_p, state.cum_log_probs), slots
     )

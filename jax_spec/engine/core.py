@@ -183,11 +183,11 @@ class Core:
             return Flight(kind, batches, self.runner.search(groups, tables, unread))
         if kind is Kind.SCORE:
             return Flight(kind, batches, self.runner.score(slots, tables, unread))
-        # While a prompt is being read, each pass may let another request in.
+        # A pass that reads a prompt gives a first token, and may let another request in.
         reading = any(job.unread > 1 for jobs in batches for job in jobs)
-        return Flight(
-            kind, batches, self.runner.sample(slots, tables, unread, 1 if reading else steps)
-        )
+        full = all(len(each.running) >= 8 and not each.free_slots for each in self.schedulers)
+        steps = 1 if reading and not (full and kernels.on_cpu_path()) else steps
+        return Flight(kind, batches, self.runner.sample(slots, tables, unread, steps))
 
     def _may_run_ahead(self, flight: Flight) -> bool:
         """An accelerator starts its next steps before the host has looked at the last ones.
@@ -221,20 +221,27 @@ class Core:
         self.stats.drafted = self.stats.drafted + report.drafted.astype(np.int64)
         self.stats.accepted = self.stats.accepted + report.accepted.astype(np.int64)
         emitted, seen = report.emitted, report.seen.tolist()
-        counts, statuses = emitted.count.T.tolist(), emitted.status.T.tolist()
-        for row, job in enumerate(jobs):
+        # As lists, at once: slicing arrays for each step of each job would dwarf the rest.
+        most = emitted.count.max()
+        fields = (
+            emitted.count,
+            emitted.status,
+            emitted.tokens[..., :most],
+            emitted.log_probs[..., :most],
+        )
+        by_job = zip(*(field.swapaxes(0, 1).tolist() for field in fields), strict=True)
+        for row, (job, steps) in enumerate(zip(jobs, by_job, strict=False)):
             if not job.slots:  # it has ended since the launch
                 continue
             sample: Sample = job.owner
             new_tokens: list[int] = []
-            for step, (count, status) in enumerate(zip(counts[row], statuses[row], strict=True)):
+            for step, (count, status, tokens, log_probs) in enumerate(zip(*steps, strict=True)):
                 if not status or sample.completion.finish_reason:
-                    break
+                    continue
                 new, wants_top = (step, row, slice(count)), sample.request.params.logprobs
                 top = _top(emitted.top_tokens[new], emitted.top_log_probs[new]) if wants_top else ()
-                tokens = emitted.tokens[new].tolist()
-                sample.extend(tokens, emitted.log_probs[new].tolist(), Status(status), top)
-                new_tokens += tokens
+                sample.extend(tokens[:count], log_probs[:count], Status(status), top)
+                new_tokens += tokens[:count]
             scheduler.advance(job, seen[row], new_tokens)
 
     def _searched(

@@ -107,7 +107,7 @@ def sample(
     rows: int,
     most: int,
 ) -> tuple[State, Report]:
-    """Up to `steps` speculative steps. A request that ends cuts them short, to free its slot."""
+    """Up to `steps` speculative steps. They stop to refill slots once an eighth have ended."""
     Carry = tuple[State, Array, speculate.Info]
 
     def step(state: State, slots: Slots) -> tuple[State, speculate.Info]:
@@ -117,7 +117,8 @@ def sample(
 
     def unfinished(carry: Carry) -> Array:
         state, done, _ = carry
-        return (done < steps) & (state.decode.running(slots) == slots).all()
+        ended = (state.decode.running(slots) != slots).sum()
+        return (done < steps) & (8 * ended < (slots >= 0).sum())
 
     def once(carry: Carry) -> Carry:
         state, done, infos = carry

@@ -4,6 +4,7 @@ Lists of slots, tables and results have one entry per data replica.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -124,8 +125,11 @@ class Runner:
         return budget if kernels.on_cpu_path() else _bucket(wanted, 4, budget)
 
     def _call(self, program: Program, state: Any, operands: Sequence[Any], **statics: int) -> Any:
+        weights: Any = self.weights
+        if program in (programs.enter, programs.rewind):  # hundreds of operands cost time to pass
+            weights = replace(weights, model=None)
         with kernels.experimental(self.shape.experimental_kernels):
-            return self.devices.run(program, self.weights, state, operands, **statics)
+            return self.devices.run(program, weights, state, operands, **statics)
 
     def _run(self, program: Program, operands: Sequence[Any], **statics: int) -> Results:
         self._state, results = self._call(program, self.state, operands, **statics)

@@ -160,7 +160,7 @@ class Scheduler:
         """Record a step. The blocks that it has filled enter the prefix cache."""
         before, job.seen = job.seen, seen
         job.tokens += new_tokens
-        if self._shares_prefixes(job):
+        if seen // BLOCK > before // BLOCK and self._shares_prefixes(job):
             extend_digests(job.digests, job.tokens)
             for index in range(before // BLOCK, min(seen // BLOCK, len(job.digests))):
                 self.pool.publish(job.digests[index], job.blocks[0][index])

@@ -247,6 +247,13 @@ def test_a_new_request_inherits_nothing_and_compiles_nothing():
     )
 
 
+def test_a_step_copies_no_history():
+    state = jax.eval_shape(lambda: decode.init(SLOTS, replace(LIMITS, max_len=2**16)))
+    logits, drafts = np.zeros((SLOTS, 3, VOCAB), np.float32), np.zeros((SLOTS, 2), np.int32)
+    compiled = jax.jit(decode.step, donate_argnums=0).lower(state, logits, drafts=drafts).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**16
+
+
 def test_a_processor_advances_along_the_accepted_path_only():
     counting = decode.Processor(
         {"next": 0},
