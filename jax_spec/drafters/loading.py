@@ -21,23 +21,27 @@ from jax_spec.models.pickled import read_pickled
 from jax_spec.tree import Choices
 from jax_spec.tree.tree import MAX_NODES
 
-HEAD_FILES = ["medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin"]
+# In order of preference. Medusa's own files come first, since they may lie beside their model.
+FILES = [
+    "medusa_lm_head.safetensors",
+    "medusa_lm_head.pt",
+    checkpoint.WEIGHTS[0],
+    checkpoint.INDEX,
+    "pytorch_model.bin",
+]
 
 
 def _read_tensors(source: str | os.PathLike[str]) -> Mapping[str, Any]:
-    folder = checkpoint.locate(source, checkpoint.WEIGHTS)
-    if not any((folder / name).exists() for name in (checkpoint.WEIGHTS[0], checkpoint.INDEX)):
-        folder = checkpoint.locate(source, HEAD_FILES)
-    for path in (folder / name for name in HEAD_FILES):
-        if path.exists() and not (
-            path.name == "pytorch_model.bin" and (folder / checkpoint.WEIGHTS[0]).exists()
-        ):
-            return (
-                checkpoint.Safetensors([path])
-                if path.suffix == ".safetensors"
-                else read_pickled(path)
-            )
-    return checkpoint.Safetensors.in_folder(folder)
+    """Downloads only the first of `FILES` that the source has."""
+    for name in FILES:
+        if not (path := checkpoint.locate(source, [name]) / name).exists():
+            continue
+        if name == checkpoint.INDEX:
+            return checkpoint.Safetensors.in_folder(checkpoint.locate(source, checkpoint.WEIGHTS))
+        return (
+            checkpoint.Safetensors([path]) if path.suffix == ".safetensors" else read_pickled(path)
+        )
+    raise ValueError(f"{os.fspath(source)} has none of {', '.join(FILES)}")
 
 
 def _check_tokenizer(folder: Path, vocabulary: Mapping[str, int]) -> None:

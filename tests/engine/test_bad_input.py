@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ from safetensors.numpy import save_file
 from support import TINY, exactly, small_engine, tiny
 
 from jax_spec import Engine, SamplingParams
+from jax_spec.models import read_params
 
 
 @pytest.fixture
@@ -117,6 +119,21 @@ def test_shards_load_through_symlinks_and_only_from_their_folder(copy, tmp_path,
     )
     with pytest.raises(ValueError, match="outside its folder"):
         small_engine(copy)
+
+
+def test_granites_tensors_load_under_either_spelling(tmp_path):
+    config, params = tiny(model_type="granitemoe", num_local_experts=3, num_experts_per_tok=2)
+    recent = {
+        "router.layer.weight": "router.weight",
+        "input_linear.weight": "experts.gate_up_proj",
+        "output_linear.weight": "experts.down_proj",
+    }
+    renamed = {
+        re.sub("|".join(recent), lambda old: recent[old[0]], name): x for name, x in params.items()
+    }
+    save_file(renamed, tmp_path / "model.safetensors")
+    assert renamed.keys() != params.keys()
+    np.testing.assert_equal(dict(read_params(tmp_path, config)), params)
 
 
 def test_a_request_that_the_cache_cannot_hold_is_refused_at_once(folder):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import exactly, no_compilation, random_prompts, small_engine
+from support import exactly, no_compilation, random_prompts, small_engine, tiny
 
 from jax_spec import SamplingParams, kernels
 from jax_spec.checks import Oracle
@@ -31,7 +31,7 @@ MIXED = [
     SamplingParams(num_beams=3, n=2, max_tokens=20),
 ] * 3
 PROMPTS = random_prompts(np.random.default_rng(0), len(MIXED), longest=90)
-TIGHT = 11 * 3 * 2 * 2 * 16 * 16 * 2  # bytes of 11 blocks
+TIGHT = 12 * 3 * 2 * 2 * 16 * 16 * 2  # bytes of 12 blocks
 
 
 @pytest.fixture(scope="module")
@@ -126,19 +126,26 @@ def test_new_settings_lengths_and_weights_compile_nothing(lookup):
         list(lookup.stream([1] * 150, SamplingParams(bad_words=[[1, 2]], logprobs=3, stop="x")))
 
 
-def test_row_buckets_and_definitions_agree_within_rounding(folder):
-    prompts, params = (
-        PROMPTS[:3],
-        SamplingParams(temperature=0, max_tokens=20, frequency_penalty=0.1),
-    )
-    native = small_engine(folder, dtype="float32", draft=None).generate(prompts, params)
+def test_the_programs_of_a_gpu_agree_within_rounding(folder):
+    """Definitions, row buckets and running ahead, with preemption, beams, scores and a swap."""
+    params = [*MIXED[:5], replace(MIXED[1], stop=list("abcdefgh")), MIXED[3]]
+    options = {"dtype": "float32", "slots": 4, "token_budget": 16, "limits": {"num_beams": 3}}
+
+    def results(engine):
+        done = engine.generate(PROMPTS[:7], params)
+        engine.update_weights(tiny(seed=1)[1])
+        done += engine.generate(PROMPTS[:1], MIXED[0])
+        log_probs = [*(out.logprobs for out in done), *engine.score(PROMPTS[:3])]
+        return [out.token_ids for out in done], np.concatenate(log_probs)
+
+    tokens, log_probs = results(small_engine(folder, draft=None, **options))
     with kernels.as_accelerator():
-        defined = small_engine(
-            folder, dtype="float32", slots=1, token_budget=16, tree_size=4
-        ).generate(prompts, params)
-    for ours, theirs in zip(native, defined, strict=True):
-        assert ours.token_ids == theirs.token_ids
-        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
+        engine = small_engine(folder, tree_size=4, cache_bytes=2 * TIGHT, **options)
+        found = results(engine)
+    assert found[0] == tokens
+    np.testing.assert_allclose(found[1], log_probs, atol=2e-4)
+    assert engine.stats.preemptions
+    assert engine.stats.accepted.any()
 
 
 class TestWithADraftThatIsAlwaysRight:
@@ -157,23 +164,25 @@ class TestWithADraftThatIsAlwaysRight:
     )
 
     @pytest.fixture(scope="class")
-    def full(self, plain):
-        return plain.generate([self.PROMPT], self.PARAMS)[0]
+    @classmethod
+    def full(cls, plain):
+        return plain.generate([cls.PROMPT], cls.PARAMS)[0]
 
     @pytest.fixture(scope="class")
-    def check(self, folder, plain, full):
+    @classmethod
+    def check(cls, folder, plain, full):
         engine = small_engine(
             folder, draft=Oracle(jnp.array([full.prompt_token_ids + full.token_ids] * 8)), slots=1
         )
 
         def check(**changes):
-            params = replace(self.PARAMS, **changes)
+            params = replace(cls.PARAMS, **changes)
             [out], [reference] = (
-                engine.generate([self.PROMPT], params),
-                plain.generate([self.PROMPT], params),
+                engine.generate([cls.PROMPT], params),
+                plain.generate([cls.PROMPT], params),
             )
             assert replace(out, steps=0) == replace(reference, steps=0)
-            pieces = list(engine.stream(self.PROMPT, params))
+            pieces = list(engine.stream(cls.PROMPT, params))
             assert "".join(piece.text for piece in pieces) == out.text
             assert joined(piece.token_ids for piece in pieces) == out.token_ids
             assert joined(piece.logprobs for piece in pieces) == out.logprobs
