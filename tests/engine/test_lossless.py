@@ -86,7 +86,8 @@ def test_the_largest_bucket_and_trees_that_follow_costs(folder, expected):
 
 def test_a_seeded_request_ignores_unseeded_neighbours(lookup, expected):
     first, second, *seeded = lookup.generate(
-        [PROMPTS[1]] * 3, [SamplingParams(max_tokens=30)] * 2 + [MIXED[1]]
+        [PROMPTS[1]] * 3,
+        [SamplingParams(max_tokens=30, temperature=2, ignore_eos=True)] * 2 + [MIXED[1]],
     )
     assert exactly(seeded) == expected[1]
     assert first.token_ids != second.token_ids
@@ -128,11 +129,12 @@ def test_new_settings_lengths_and_weights_compile_nothing(lookup):
 
 def test_the_programs_of_a_gpu_agree_within_rounding(folder):
     """Definitions, row buckets and running ahead, with preemption, beams, scores and a swap."""
-    params = [*MIXED[:5], replace(MIXED[1], stop=list("abcdefgh")), MIXED[3]]
+    crowding = [replace(MIXED[3], max_tokens=110, ignore_eos=True)] * 2  # more than the cache holds
+    params = [*crowding, *MIXED[:3], MIXED[4], replace(MIXED[1], stop=list("abcdefgh"))]
     options = {"dtype": "float32", "slots": 4, "token_budget": 16, "limits": {"num_beams": 3}}
 
     def results(engine):
-        done = engine.generate(PROMPTS[:7], params)
+        done = engine.generate([[1], [2], *PROMPTS[:5]], params)
         engine.update_weights(tiny(seed=1)[1])
         done += engine.generate(PROMPTS[:1], MIXED[0])
         log_probs = [*(out.logprobs for out in done), *engine.score(PROMPTS[:3])]
