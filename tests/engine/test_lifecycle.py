@@ -21,20 +21,20 @@ def assert_all_free(engine):
 
 
 def test_random_adds_steps_cancels_and_updates(folder, rng):
-    engine = small_engine(folder, token_budget=9, cache_bytes=7 * 3 * 2 * 2 * 16 * 16 * 2)
+    engine = small_engine(folder, token_budget=9, cache_bytes=9 * 3 * 2 * 2 * 16 * 16 * 2)
     versions, prompts = [tiny(seed)[1] for seed in (0, 1)], random_prompts(rng, 5, longest=70)
-    answers = []
+    answers, params = [], replace(GREEDY, max_tokens=64)
     for weights in versions:
         reference = small_engine(folder, draft=None, prefix_caching=False)
         reference.update_weights(weights)
-        answers.append([out.logprobs for out in reference.generate(prompts, GREEDY)])
+        answers.append([out.logprobs for out in reference.generate(prompts, params)])
 
     requests, version, used = [], 0, {}
     for action in rng.choice(
         ["add", "step", "cancel", "update"], 1500, p=[0.06, 0.92, 0.015, 0.005]
     ):
         if action == "add":
-            requests.append((index := rng.integers(5), engine.add(prompts[index], GREEDY)))
+            requests.append((index := rng.integers(5), engine.add(prompts[index], params)))
         elif action == "cancel" and requests:
             engine.cancel(requests[-1 - rng.integers(min(6, len(requests)))][1])
         elif action == "update":
@@ -51,7 +51,7 @@ def test_random_adds_steps_cancels_and_updates(folder, rng):
     for index, request in requests:
         [out] = request.completions
         assert out.logprobs == answers[used.get(request, version)][index][: len(out.logprobs)]
-        assert out.finish_reason == ("length" if len(out.logprobs) == 24 else "cancelled")
+        assert out.finish_reason == ("length" if len(out.logprobs) == 64 else "cancelled")
     assert engine.stats.preemptions
     assert set(used.values()) == {0, 1}
     assert_all_free(engine)
