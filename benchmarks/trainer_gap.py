@@ -20,7 +20,7 @@ def main(model: str = typer.Option(...)) -> None:
         log_probs = np.take_along_axis(
             jax.nn.log_softmax(logits[:, -65:-1]), tokens[:, -64:, None], 2
         )
-        gaps = np.abs(log_probs[..., 0] - [out.logprobs for out in done])
+        gaps = np.abs(log_probs[..., 0] - np.array([out.logprobs for out in done]))
         print(f"{dtype}: mean {gaps.mean():.1e}, largest {gaps.max():.1e}, over {gaps.size} tokens")
 
 

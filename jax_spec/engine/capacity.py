@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_spec.drafters import Drafter, Sizes
 from jax_spec.kernels.cache import page_shapes
 from jax_spec.models import Config
-from jax_spec.models.tensors import parameter_count
+from jax_spec.models.tensors import expert_parameter_count, parameter_count
 from jax_spec.pytree import nbytes
 from jax_spec.ragged import BLOCK, Layout
 from jax_spec.verify import Rule
@@ -34,6 +34,12 @@ def free_bytes() -> int:
 
 def model_bytes(config: Config) -> int:
     return parameter_count(config) * jnp.dtype(config.dtype).itemsize
+
+
+def active_bytes(config: Config) -> int:
+    """Of the weights that one token uses."""
+    asleep = expert_parameter_count(config) * (1 - config.top_k / max(config.experts, 1))
+    return model_bytes(config) - int(asleep) * jnp.dtype(config.dtype).itemsize
 
 
 def block_bytes(config: Config, drafter: Drafter, rule: Rule) -> int:

@@ -5,7 +5,7 @@ import numpy as np
 
 from jax_spec import kernels
 from jax_spec.drafters import Drafter
-from jax_spec.engine.capacity import model_bytes
+from jax_spec.engine.capacity import active_bytes
 from jax_spec.kernels.native import cpu
 from jax_spec.models import Config
 from jax_spec.models.tensors import expert_parameter_count, parameter_count
@@ -31,5 +31,5 @@ def estimate(config: Config, drafter: Drafter, token_budget: int) -> Costs:
     memory, arithmetic = 1 - sparse * asleep ** np.maximum(rows, 1), active * rows / free
     step = (memory**6 + arithmetic**6) ** (1 / 6) + ROW_OVERHEAD * arithmetic
     output = config.vocab_size * config.hidden_size * jnp.dtype(config.dtype).itemsize
-    share = DRAFT_OVERHEAD * drafter.bytes_per_pass(output) / (active * model_bytes(config))
+    share = DRAFT_OVERHEAD * drafter.bytes_per_pass(output) / active_bytes(config)
     return Costs(jnp.float32(step), jnp.float32(share), int((arithmetic < 3 * memory).sum()))

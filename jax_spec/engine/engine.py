@@ -59,9 +59,8 @@ class Engine:
         ).generate_state(4)
         self._seeds = random.Random(self._core.runner.devices.agree(entropy).tobytes())
         # A stream should hear from the device every few hundredths of a second.
-        self._steps_per_piece = int(
-            np.clip(2**30 // capacity.model_bytes(self.config), 1, MOST_STEPS)
-        )
+        steps = 2**31 // capacity.active_bytes(self.config)
+        self._steps_per_piece = int(np.clip(steps, 1, MOST_STEPS))
 
     def generate(
         self,
