@@ -87,6 +87,10 @@ def exactly(completions):
     return [(out.token_ids, out.logprobs, out.text, out.finish_reason) for out in completions]
 
 
+def lineage(parents, node):
+    return [*lineage(parents, parents[node]), node] if node >= 0 else []
+
+
 def log_softmax(x):
     x = np.asarray(x, np.float64)
     x = x - x.max(-1, keepdims=True)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import lineage
 
 from jax_spec import ragged
 from jax_spec.tree import (
@@ -18,10 +19,6 @@ from jax_spec.tree import (
     position_offsets,
     render,
 )
-
-
-def lineage(parents, node):
-    return [*lineage(parents, parents[node]), node] if node >= 0 else []
 
 
 def texts(tree, row=0):

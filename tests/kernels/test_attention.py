@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import both
+from support import both, lineage
 
 from jax_spec import ragged
 from jax_spec.tree import packed_masks
@@ -58,10 +58,6 @@ def by_hand(inputs, spec, size, norms, dtype):
     scores = np.einsum("hd,khd->hk", q[-1], k) * spec.scale
     weights = np.exp(spec.cap * np.tanh(scores / spec.cap) if spec.cap else scores)
     return np.einsum("hk,khd->hd", weights / weights.sum(1, keepdims=True), v).ravel()
-
-
-def lineage(parents, node):
-    return [*lineage(parents, parents[node]), node] if node >= 0 else []
 
 
 CASES = [
