@@ -11,7 +11,7 @@
 
 namespace jax_spec {
 
-enum class Dtype { kF32, kF16, kBF16, kI8, kOther };
+enum class Dtype { kF32, kF16, kBF16, kI8, kU32, kOther };
 
 // `T` is void where a kernel takes several dtypes. An operand that was None is empty.
 template <class T, int Rank>

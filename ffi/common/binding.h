@@ -72,6 +72,7 @@ class Call {
            : type == ffi::F16  ? Dtype::kF16
            : type == ffi::BF16 ? Dtype::kBF16
            : type == ffi::S8   ? Dtype::kI8
+           : type == ffi::U32  ? Dtype::kU32
                                : Dtype::kOther;
   }
 

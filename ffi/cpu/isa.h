@@ -11,11 +11,13 @@ using Floats = In<float, 1>;
 enum class Gate : int32_t { kNone, kSilu, kGelu };
 
 struct Kernels {
-  void (*linear)(In<float, 2> x, In<void, 4> panels, Floats units, Floats bias,
-                 In<float, 2> residual, int32_t live_rows, int32_t features, Gate gate, float scale,
-                 float cap, Out<float, 2> y);
-  void (*embed)(In<void, 4> panels, Floats units, Ints tokens, int32_t live_rows, int32_t features,
-                float scale, Out<float, 2> y);
+  void (*linear)(In<float, 2> x, In<void, 4> panels, Floats units, In<int32_t, 3> strays,
+                 Floats bias, In<float, 2> residual, int32_t live_rows, int32_t features, Gate gate,
+                 float scale, float cap, Out<float, 2> y);
+  void (*embed)(In<void, 4> panels, Floats units, In<int32_t, 3> strays, Ints tokens,
+                int32_t live_rows, int32_t features, float scale, Out<float, 2> y);
+  void (*slim)(In<void, 4> panels, Out<uint32_t, 4> words, Out<float, 1> units,
+               Out<int32_t, 3> strays, Out<bool, 1> fits);
   void (*rms_norm)(In<float, 2> x, Floats scale, Ints rows, In<float, 2> residual,
                    int32_t live_rows, float eps, Out<float, 2> y);
   void (*append_kv)(In<void, 5>, In<void, 5>, In<float, 2> qkv, In<float, 3> rotations, Ints cells,

@@ -3,6 +3,8 @@
 // The target is switched on only after the shared headers. With a compiler flag instead, the linker
 // could pick an AVX-512 copy of some std:: function for use on every machine.
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -33,11 +35,13 @@ namespace jax_spec::ISA {
 namespace {
 // clang-format off
 #include "cpu/kernels/vector.h"
+#include "cpu/kernels/slim.h"
 #include "cpu/kernels/tile.h"
 #include "cpu/kernels/reduce.h"
 #include "cpu/kernels/linear.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/cache.h"
+#include "cpu/kernels/segment.h"
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/select.h"
 #include "cpu/kernels/penalties.h"
@@ -47,10 +51,10 @@ namespace {
 // clang-format on
 }  // namespace
 
-extern const Kernels kKernels{linear,      embed,       rms_norm,          append_kv,
-                              attend,      penalize,    truncate,          draw,
-                              log_sum_exp, top_k,       choose_experts,    grouped_linear,
-                              mix_experts, read_memory, multiply_registers};
+extern const Kernels kKernels{linear,         embed,       slim,        rms_norm,
+                              append_kv,      attend,      penalize,    truncate,
+                              draw,           log_sum_exp, top_k,       choose_experts,
+                              grouped_linear, mix_experts, read_memory, multiply_registers};
 
 }  // namespace jax_spec::ISA
 

@@ -49,7 +49,11 @@ void run(void (*Kernels::*kernel)(Parameters...), Call call) {
 }
 
 // Leaves its result unwritten, so that the system commits each page only when it is first used.
-void reserve(Team) {}
+void reserve(Team, Out<void, 5> pages) {
+  const auto [layers, blocks, strips, rows, width] = pages.shape;
+  const int64_t bytes = pages.dtype == Dtype::kF32 ? 4 : 2;
+  expect_to_fill(pages.data, layers * blocks * strips * rows * width * bytes);
+}
 
 template <auto kernel>
 XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
@@ -79,6 +83,7 @@ pybind11::dict handlers() {
   table["read_memory"] = capsule(handler<&Kernels::read_memory>);
   table["reserve"] = capsule(handler<reserve>);
   table["rms_norm"] = capsule(handler<&Kernels::rms_norm>);
+  table["slim"] = capsule(handler<&Kernels::slim>);
   table["top_k"] = capsule(handler<&Kernels::top_k>);
   table["transpose_log_probs"] = capsule(handler<transpose_log_probs>);
   table["truncate"] = capsule(handler<&Kernels::truncate>);

@@ -10,6 +10,7 @@
 #include <fstream>
 #include <mutex>
 #include <thread>
+#include <unordered_map>
 #include <vector>
 
 namespace jax_spec {
@@ -18,20 +19,10 @@ namespace {
 // Long enough to bridge the host's work between two steps.
 constexpr std::chrono::microseconds kSpinTime{1000};
 
-// Spins until `done`, giving way to any thread that waits for this core. False if time ran out.
-template <class Done>
-bool spin_until(Done done) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  do {
-    for (int i = 0; i < 64; ++i) {
-      if (done()) return true;
+void relax() {
 #ifdef __x86_64__
-      __builtin_ia32_pause();
+  __builtin_ia32_pause();
 #endif
-    }
-    std::this_thread::yield();
-  } while (std::chrono::steady_clock::now() < deadline);
-  return false;
 }
 
 // One thread's share of the tasks. Its owner takes from the front and others steal from the back.
@@ -56,6 +47,38 @@ class alignas(128) Share {
   std::atomic<Range> range_{Range{0, 0}};
 };
 
+// Memory would idle between regions, which is a fifth of a small model's step. But each pass
+// streams its weights in the same order, so a waiting thread fetches its share of the next ones.
+class Forecast {
+ public:
+  void observe(Stream stream) {
+    if (successors_.size() > 1 << 16) successors_.clear();
+    successors_[last_] = stream;
+    const Stream next = successors_[last_ = stream.begin];
+    begin_.store(next.begin, std::memory_order_relaxed);
+    end_.store(next.end, std::memory_order_relaxed);
+  }
+
+  // A stale or torn forecast is harmless, since a prefetch cannot fault.
+  void fetch_some(int rank, int threads) const {
+    constexpr uintptr_t kAtOnce = 512, kMost = 1 << 20;
+    thread_local uintptr_t start = 0, fetched = 0;
+    const uintptr_t begin = begin_.load(std::memory_order_relaxed);
+    const uintptr_t share = (end_.load(std::memory_order_relaxed) - begin) / threads;
+    if (start != begin + rank * share) start = begin + rank * share, fetched = 0;
+    if (fetched >= std::min(share, kMost)) return relax();
+    for (const uintptr_t end = fetched + kAtOnce; fetched < end; fetched += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(start + fetched), 0, 2);
+    }
+  }
+
+ private:
+  std::unordered_map<uintptr_t, Stream> successors_;
+  uintptr_t last_ = 0;
+  alignas(128) std::atomic<uintptr_t> begin_{0};
+  std::atomic<uintptr_t> end_{0};
+};
+
 class Pool {
  public:
   // Made inside a handler, so that the workers inherit its flush-to-zero mode and round alike.
@@ -64,7 +87,8 @@ class Pool {
   }
 
   // The caller works too and waits only for claimed tasks, so a sleeping worker delays nothing.
-  bool try_run(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+  bool try_run(int64_t count, void (*task)(const void*, int64_t), const void* context,
+               Stream stream) {
     std::unique_lock lock(busy_, std::try_to_lock);
     if (!lock) return false;
     task_ = task;
@@ -76,16 +100,31 @@ class Pool {
     }
     ++job_;
     job_.notify_all();
+    if (stream.begin) forecast_.observe(stream);
     work(0);
-    while (!spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+    while (!spin_until(0, [&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
     }
     return true;
   }
 
  private:
+  // Spins until `done`, giving way to any thread that waits for this core. False if time ran out.
+  template <class Done>
+  bool spin_until(int rank, Done done) const {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    do {
+      for (int i = 0; i < 256; ++i) {
+        if (done()) return true;
+        forecast_.fetch_some(rank, shares_.size());
+      }
+      std::this_thread::yield();
+    } while (std::chrono::steady_clock::now() < deadline);
+    return false;
+  }
+
   void serve(int rank) {
     for (uint32_t last = 0;; work(rank)) {
-      if (!spin_until([&] { return job_.load() != last; })) job_.wait(last);
+      if (!spin_until(rank, [&] { return job_.load() != last; })) job_.wait(last);
       last = job_.load();
     }
   }
@@ -102,6 +141,7 @@ class Pool {
 
   std::mutex busy_;
   std::vector<Share> shares_;
+  Forecast forecast_;
   void (*task_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
   alignas(128) std::atomic<uint32_t> job_{0};
@@ -136,10 +176,11 @@ void expect_to_fill([[maybe_unused]] void* start, [[maybe_unused]] int64_t bytes
 #endif
 }
 
-void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context,
+               Stream stream) {
   static Pool& pool = *new Pool(thread_count());  // never destroyed: its threads outlive main()
   // While another device or Engine has the pool, the cores are busy anyway.
-  if (count > 1 && pool.try_run(count, task, context)) return;
+  if (count > 1 && pool.try_run(count, task, context, stream)) return;
   for (int64_t i = 0; i < count; ++i) task(context, i);
 }
 

@@ -21,6 +21,7 @@ from jax_spec.kernels import (
     outputs,
     sampling,
     select,
+    slim,
 )
 from jax_spec.kernels.penalties import penalize
 from jax_spec.ragged.cache import BLOCK, Q_BLOCK
@@ -125,10 +126,10 @@ def cases() -> Iterator[Case]:
     yield attention_case(rng, [(0, 30, 0), (290, 1, 0), (71, 2, 40)])
 
     panels = linear.pack((normal(70, 48) / 7).astype(jnp.bfloat16), linear.Gate.NONE)
-    yield Case(
-        linear.linear, (normal(n, 48), panels, None, None, normal(n, 70), count), {"features": 70}
-    )
-    yield Case(linear.embed, (panels, None, below(70, n), count), {"features": 48})
+    yield (slimming := Case(slim.slim, (panels.at[1, 2, 3].multiply(1e-6),)))
+    matrix, x = slimming()[:3], normal(n, 48)
+    yield Case(linear.linear, (x, *matrix, None, normal(n, 70), count), {"features": 70})
+    yield Case(linear.embed, (*matrix, below(70, n), count), {"features": 48})
     yield Case(norm.rms_norm, (normal(n, 48), normal(48), rows, None, count), {"eps": 1e-6})
 
     groups, stacked = below(2, n, 3), jnp.stack([panels, -panels])

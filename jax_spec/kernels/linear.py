@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int8, Int32, Shaped
 
 from jax_spec.kernels.native import kernel
+from jax_spec.kernels.slim import Strays, Units, Words, widen
 from jax_spec.pytree import take
 
 PANEL = 32  # outputs that the GEMM computes in one sweep over the inputs
@@ -122,8 +123,17 @@ def _contract_int8(
     return (jnp.round(x / unit).astype(jnp.int32) @ matrix.T.astype(jnp.int32)) * unit
 
 
+def plain_panels(
+    panels: Panels | Words, units: Units | None, strays: Strays | None
+) -> tuple[Panels, Units | None]:
+    """Widens slim panels. The units that remain are those of int8 ones."""
+    if (strays is not None) != (panels.dtype == jnp.uint32):
+        raise TypeError("slim panels need strays, and others take none")
+    return (panels, units) if strays is None else (widen(panels, units, strays), None)
+
+
 def check_panels(
-    panels: Panels, units: Array | None, features: int, inputs: int, gate: Gate
+    panels: Panels, units: Units | None, features: int, inputs: int, gate: Gate
 ) -> None:
     count = -(-features // (PANEL // 2 if gate else PANEL))
     fitting = count, round_up(inputs) // depth(panels.dtype), PANEL, depth(panels.dtype)
@@ -138,8 +148,9 @@ def check_panels(
 @kernel()
 def linear(
     x: Float32[Array, "rows inputs"],
-    panels: Panels,
-    units: Float32[Array, " 32*panels"] | None,
+    panels: Panels | Words,
+    units: Units | None,
+    strays: Strays | None,
     bias: Float32[Array, " 32*panels"] | None,
     residual: Float32[Array, "rows features"] | None,
     live_rows: Int32[Array, ""],
@@ -151,9 +162,10 @@ def linear(
 ) -> Float32[Array, "rows features"]:
     """Multiply by a packed matrix and `finish`.
 
-    `units` gives the value of 1 in each row of an int8 matrix. It and the bias are in the order
-    of `order_outputs`.
+    `units` gives the value of 1 in each row of an int8 or slim matrix. It and the bias are in the
+    order of `order_outputs`.
     """
+    panels, units = plain_panels(panels, units, strays)
     check_panels(panels, units, features, x.shape[1], gate)
     if residual is not None and residual.shape[1] != features:
         raise TypeError(f"the residual has {residual.shape[1]} columns, not {features}")
@@ -168,8 +180,9 @@ def linear(
 
 @kernel()
 def embed(
-    panels: Panels,
-    units: Float32[Array, " 32*panels"] | None,
+    panels: Panels | Words,
+    units: Units | None,
+    strays: Strays | None,
     tokens: Int32[Array, " rows"],
     live_rows: Int32[Array, ""],
     *,
@@ -177,6 +190,7 @@ def embed(
     scale: float = 1.0,
 ) -> Float32[Array, "rows features"]:
     """Read rows of a packed matrix, so that a tied embedding is stored once."""
+    panels, units = plain_panels(panels, units, strays)
     check_panels(panels, units, len(panels) * PANEL, features, Gate.NONE)
     matrix = unpack(panels, len(panels) * PANEL, features, Gate.NONE)
     rows = take(matrix, tokens).astype(jnp.float32)

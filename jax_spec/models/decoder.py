@@ -22,7 +22,7 @@ from jax_spec.ragged import AttentionSpec, Batch, KVCache, Layout, Plan
 
 
 def for_inference(
-    fields: dict[str, Any], pack: Callable[[Dense], Weight] = Dense.packed
+    fields: dict[str, Any], pack: Callable[[Dense], Weight] = Dense.fastest
 ) -> dict[str, Any]:
     """The weights as this platform multiplies fastest: on a CPU, packed and on huge pages."""
     if not kernels.on_cpu_path():

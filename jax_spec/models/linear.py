@@ -1,18 +1,23 @@
-"""A projection's weights, dense, packed or int8, behind one `linear`."""
+"""A projection's weights, dense, packed, slim or int8, behind one `linear`."""
 
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 from jax_spec.kernels import linear as gemm
 from jax_spec.kernels.experts import grouped_linear, multiply_groups
 from jax_spec.kernels.linear import Gate
+from jax_spec.kernels.native import cpu
+from jax_spec.kernels.slim import Strays, Units, Words, slim
 from jax_spec.pytree import pytree, static, take
 
 Rows = Float32[Array, "rows _"]
 Count = Int32[Array, ""]
+
+SLIM_ON = ("avx512_bf16",)
 
 
 @pytree
@@ -29,14 +34,12 @@ class Dense:
             return jax.vmap(Dense.packed)(self)
         outputs, inputs = self.matrix.shape
         bias = None if self.bias is None else gemm.order_outputs(self.bias, self.gate)
-        return Packed(
-            gemm.pack(self.matrix, self.gate),
-            None,
-            bias,
-            self.gate,
-            outputs // (2 if self.gate else 1),
-            inputs,
-        )
+        features = outputs // (2 if self.gate else 1)
+        return Packed(gemm.pack(self.matrix, self.gate), bias, self.gate, features, inputs)
+
+    def fastest(self) -> "Packed":
+        """Packed, and slim too where the CPU can widen weights while it waits for them."""
+        return self.packed().slimmed() if cpu.instruction_set() in SLIM_ON else self.packed()
 
     @jax.jit
     def quantized(self) -> "Packed":
@@ -56,20 +59,29 @@ class Dense:
 class Packed:
     """In the panels that the CPU's GEMM streams."""
 
-    panels: gemm.Panels
-    units: Float32[Array, " 32*panels"] | None  # of int8 panels
+    panels: gemm.Panels | Words
     bias: Float32[Array, " 32*panels"] | None
     gate: Gate = static()
     features: int = static()
     inputs: int = static()
+    units: Units | None = None  # of int8 and slim panels
+    strays: Strays | None = None  # of slim panels
+
+    def slimmed(self) -> "Packed":
+        """On the host: the same weights in 12 bits, if they are one bf16 matrix that fits."""
+        if self.panels.ndim == 5 or self.panels.dtype != jnp.bfloat16:
+            return self
+        words, units, strays, fits = slim(self.panels)
+        return replace(self, panels=words, units=units, strays=strays) if np.all(np.asarray(fits)) else self
 
     def dense(self) -> Dense:
         if self.panels.ndim == 5:
             return jax.vmap(Packed.dense)(self)
+        panels, units = gemm.plain_panels(self.panels, self.units, self.strays)
         units, bias = jax.tree.map(
-            lambda x: gemm.restore_outputs(x, self.features, self.gate), (self.units, self.bias)
+            lambda x: gemm.restore_outputs(x, self.features, self.gate), (units, self.bias)
         )
-        matrix = gemm.unpack(self.panels, self.features, self.inputs, self.gate)
+        matrix = gemm.unpack(panels, self.features, self.inputs, self.gate)
         return Dense(matrix if units is None else matrix * units[:, None], bias, self.gate)
 
 
@@ -93,8 +105,8 @@ def linear(
     if isinstance(weight, Dense):
         sums = gemm.contract("ri,oi->ro", x, weight.matrix)
         return gemm.finish(sums, weight.bias, residual, weight.gate, scale, cap)
-    options = {"features": weight.features, "gate": weight.gate, "scale": scale, "cap": cap}
-    return gemm.linear(x, weight.panels, weight.units, weight.bias, residual, live_rows, **options)  # type: ignore[arg-type]
+    operands = x, weight.panels, weight.units, weight.strays, weight.bias, residual, live_rows
+    return gemm.linear(*operands, features=weight.features, gate=weight.gate, scale=scale, cap=cap)
 
 
 def grouped(
@@ -113,6 +125,5 @@ def embed(
 ) -> Rows:
     if isinstance(weight, Dense):
         return take(weight.matrix, tokens).astype(jnp.float32) * scale
-    return gemm.embed(
-        weight.panels, weight.units, tokens, live_rows, features=weight.inputs, scale=scale
-    )
+    operands = weight.panels, weight.units, weight.strays, tokens, live_rows
+    return gemm.embed(*operands, features=weight.inputs, scale=scale)

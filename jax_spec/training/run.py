@@ -16,20 +16,20 @@ import numpy as np
 
 from jax_spec.decode import SamplingParams
 from jax_spec.engine import Engine
-from jax_spec.training import examples, head, objective
+from jax_spec.training import examples, head, objective, texts
 from jax_spec.training.examples import Examples
 
-COMPLETIONS_PER_SHARD = 512
+TEXTS_PER_SHARD = 512
 SECONDS_PER_CHECKPOINT = 30
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    samples: int = 12  # completions per prompt
+    texts: int = 4096  # the least number of prompts to answer
     max_tokens: int = 160
-    temperature: float = 0.7
+    temperature: float = 0.3
     draft_vocab_size: int = 32768
-    updates: int = 900
+    updates: int = 2000
     batch: int = 4
     length: int = 384
     steps: int = 2  # how deep drafting is imitated
@@ -93,31 +93,20 @@ def train(
     config, prompts = head.head_config(target, size), [engine.encode(prompt) for prompt in prompts]
     _claim(work, output, [target_name, repr(target), prompts, asdict(recipe)])
 
-    def answer(first: int, group: Sequence[list[int]]) -> Examples:
-        params = SamplingParams(
-            n=recipe.samples, max_tokens=recipe.max_tokens, temperature=recipe.temperature
-        )
-        done = engine.generate(
-            group,
-            [
-                replace(params, seed=recipe.seed * len(prompts) + first + i)
-                for i in range(len(group))
-            ],
-        )
+    def answer(numbers: range) -> Examples:
+        rng = np.random.default_rng([recipe.seed, numbers.start])
+        params = SamplingParams(max_tokens=recipe.max_tokens, temperature=recipe.temperature)
+        chosen = texts.choose_prompts(engine, prompts, numbers, rng)
         return examples.read(
-            engine.model, config.taps, (out.prompt_token_ids + out.token_ids for out in done)
+            engine.model, config.taps, texts.answered(engine, chosen, params, rng), context=8
         )
 
-    shards, per_shard = [], max(1, COMPLETIONS_PER_SHARD // recipe.samples)
-    for first in range(0, len(prompts), per_shard):
-        yield Progress("generating", first, len(prompts))
-        shards.append(
-            _shard(
-                work / f"examples-{first}",
-                functools.partial(answer, first, prompts[first : first + per_shard]),
-            )
-        )
-    yield Progress("generating", len(prompts), len(prompts))
+    shards, total = [], max(recipe.texts, len(prompts))
+    for first in range(0, total, TEXTS_PER_SHARD):
+        yield Progress("generating", first, total)
+        make = functools.partial(answer, range(total)[first : first + TEXTS_PER_SHARD])
+        shards.append(_shard(work / f"examples-{first}", make))
+    yield Progress("generating", total, total)
     engine.sleep()
 
     counts = np.sum([np.bincount(shard.best, minlength=target.vocab_size) for shard in shards], 0)

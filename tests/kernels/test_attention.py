@@ -7,7 +7,7 @@ from support import both, lineage
 from jax_spec import ragged
 from jax_spec.tree import packed_masks
 
-NODES, TABLE, ROWS = 40, 8, 128
+NODES, TABLE, ROWS = 40, 36, 832
 
 
 @jax.jit(static_argnames="spec")
@@ -75,8 +75,8 @@ def test_chunks_decodes_and_trees_in_one_batch(isa, rng, dtype, kv_heads, size, 
     parents = np.int32(
         [[-1, *(rng.integers(max(0, j - 6), j) for j in range(1, NODES))] for _ in range(3)]
     )
-    none, seen = np.zeros(3, np.int32), np.int32([0, 47, 71])
-    n_chunk, n_nodes = np.int32([35, 1, 2]), np.int32([0, 0, NODES])
+    none, seen = np.zeros(3, np.int32), np.int32([230, 47, 505])
+    n_chunk, n_nodes = np.int32([35, 1, 2]), np.int32([0, 0, NODES])  # both cross a segment
     cache, _ = attend(
         poisoned(3 * TABLE, kv_heads, size, dtype),
         tables,
@@ -93,7 +93,7 @@ def test_chunks_decodes_and_trees_in_one_batch(isa, rng, dtype, kv_heads, size, 
     )
 
     texts = [(i, np.arange(seen[i] + j + 1)) for i in range(3) for j in range(n_chunk[i])]
-    texts += [(2, np.r_[:73, 73 + np.array(lineage(parents[2], node))]) for node in range(NODES)]
+    texts += [(2, np.r_[:507, 507 + np.array(lineage(parents[2], node))]) for node in range(NODES)]
     expected = np.array([by_hand(inputs[i, rows], spec, size, norms, dtype) for i, rows in texts])
     # Weights are off by an ulp or two of the dtype, and they average values of up to about 4.
     tolerance = 8 * max(float(jnp.finfo(dtype).eps), 1e-6)

@@ -6,6 +6,7 @@ from support import both
 from jax_spec.kernels import probe
 from jax_spec.kernels.linear import Gate
 from jax_spec.kernels.norm import rms_norm
+from jax_spec.kernels.slim import slim
 from jax_spec.models.linear import Dense, embed, linear
 
 DTYPES = [jnp.bfloat16, jnp.float16, jnp.float32]
@@ -100,3 +101,46 @@ def test_operands_that_do_not_fit_never_reach_a_handler(rng):
         linear(weight, normal(rng, 2, 64), np.int32(2))
     with pytest.raises(TypeError, match="residual"):
         linear(weight, normal(rng, 2, 16), np.int32(2), residual=normal(rng, 1, 32))
+
+
+def awkward_bf16(rng, outputs, inputs):
+    """Ordinary weights, and each kind that twelve bits cannot hold by themselves."""
+    matrix = normal(rng, outputs, inputs) * 2.0 ** rng.integers(-20, 9, (outputs, 1))
+    matrix[0, :5] = [0, -0.0, 1e-39, -1e-30, 1e-12]
+    matrix[33], matrix[34], matrix[35] = 0, -0.0, np.sign(matrix[35]) * 2.0**-120
+    matrix[36, 7] *= 50
+    return matrix.astype(jnp.bfloat16)
+
+
+@pytest.mark.parametrize("gate", [Gate.NONE, Gate.SILU])
+def test_slim_weights_keep_every_bit(isa, rng, gate):
+    dense = Dense(awkward_bf16(rng, 70, 528), None, gate)
+    weight = dense.packed().slimmed()
+    assert weight.panels.nbytes == 0.75 * dense.packed().panels.nbytes
+    assert (weight.strays[..., 0] >= 0).sum() >= 5
+    restored = np.asarray(weight.dense().matrix)
+    np.testing.assert_array_equal(restored.view(np.uint16), dense.matrix.view(np.uint16))
+    for native, defined in zip(*both(slim, dense.packed().panels), strict=True):
+        np.testing.assert_array_equal(native, defined)
+
+
+def test_slim_weights_multiply_and_embed_as_the_plain_ones(isa, rng):
+    matrix, x = awkward_bf16(rng, 70, 528), normal(rng, 30, 528)
+    x[0], x[0, :5] = 0, [1, 1, 0, 1, 2**20]  # this row meets little but strays
+    weight, wide = Dense(matrix).packed().slimmed(), np.float64(matrix)
+    rounded, y = np.float64(x.astype(jnp.bfloat16)), np.asarray(linear(weight, x, np.int32(30)))
+    stored = np.maximum(np.abs(wide), 2.0**-15 * np.abs(wide).max(1, keepdims=True))
+    bound = 528 * EPS * (np.abs(rounded) @ stored.T) + 1e-37
+    np.testing.assert_array_less(np.abs(y - rounded @ wide.T), bound)
+    for live in range(1, 27):
+        shifted = linear(weight, np.roll(x, -3, 0), np.int32(live))
+        np.testing.assert_array_equal(np.asarray(shifted)[:live], y[3 : 3 + live])
+    for rows in both(embed, weight, np.arange(70, dtype=np.int32), np.int32(70)):
+        np.testing.assert_allclose(rows, np.float32(matrix), rtol=0, atol=1e-38)
+
+
+@pytest.mark.parametrize("misfit", [np.inf, np.nan, 1e30])
+def test_weights_that_do_not_fit_twelve_bits_stay_as_they_are(isa, rng, misfit):
+    matrix = normal(rng, 64, 64, dtype=jnp.bfloat16)
+    matrix[40, 3] = misfit
+    assert Dense(matrix).packed().slimmed().panels.dtype == jnp.bfloat16

@@ -44,7 +44,7 @@ void grouped_linear(In<float, 3> x, In<void, 5> panels, In<int32_t, 2> groups, i
                     int32_t features, Gate gate, Out<float, 3> y) {
   const int64_t k = groups.shape[1], count = clip(live_rows, 0, x.shape[0]) * k;
   const Grouping grouping({groups.data, size_t(count)}, panels.shape[0]);
-  const Epilogue epilogue{{}, {}, {}, gate, 1, 0, {y.data, {count, features}}};
+  const Epilogue epilogue{{}, {}, gate, 1, 0, {y.data, {count, features}}};
   for (int64_t entry = 0; entry < count; ++entry) {
     if (!within(groups.data[entry], panels.shape[0]))
       std::fill_n(epilogue.y.at(entry), features, 0.0f);
@@ -54,23 +54,24 @@ void grouped_linear(In<float, 3> x, In<void, 5> panels, In<int32_t, 2> groups, i
     const int64_t inputs = panels.shape[2] * kDepth<W>, per_group = panels.shape[1];
     Input<W>* packed = scratch<Input<W>, struct GroupedRows>(count * inputs);
     for_each_row(grouping.busy.size(), count * inputs / (grouping.busy.size() + 1), [&](int64_t i) {
-      const auto& [index, start, tiles] = grouping.busy[i];
-      for (int64_t tile = 0; tile < tiles.count; ++tile) {
-        const int64_t first = start + tiles.first(tile), height = tiles.height(tile);
+      grouping.busy[i].tiles.for_each([&](int64_t offset, int64_t height) {
+        const int64_t first = grouping.busy[i].first + offset;
         for (int64_t r = 0; r < height; ++r) {
           const int64_t entry = grouping.entries[first + r];
           pack_row<W>(packed + first * inputs, height, r, x.at(entry / k, entry % k % x.shape[1]),
                       x.shape[2]);
         }
-      }
+      });
     });
     parallel_for(grouping.busy.size() * per_group, [&](int64_t task) {
       const Grouping::Group& group = grouping.busy[task / per_group];
       const int64_t panel = task % per_group;
       multiply_panel(packed + group.first * inputs, group.tiles,
                      panels.as<const W>().at(group.index, panel), inputs,
-                     [&](int64_t row, const float* sums) {
-                       epilogue.write(sums, 1, grouping.entries[group.first + row], panel);
+                     [&](int64_t first, int64_t height, float (*sums)[kPanel]) {
+                       const int64_t* entries = &grouping.entries[group.first + first];
+                       for (int64_t r = 0; r < height; ++r)
+                         epilogue.write(sums[r], entries[r], panel);
                      });
     });
   });

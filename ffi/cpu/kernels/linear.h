@@ -18,27 +18,25 @@ float input_unit(const float* x, int64_t size) {
 
 template <class Body>
 void with_weight_type(Dtype dtype, Body body) {
-  dtype == Dtype::kI8 ? body(int8_t{}) : with_type(dtype, body);
+  dtype == Dtype::kI8    ? body(int8_t{})
+  : dtype == Dtype::kU32 ? body(Slim{})
+                         : with_type(dtype, body);
 }
 
 // What happens to a tile's sums on their way out.
 struct Epilogue {
-  Floats units, bias;
+  Floats bias;
   In<float, 2> residual;
   Gate gate;
   float scale, cap;
   Out<float, 2> y;
 
   // When gated, a panel's first half is the gate and its second the value.
-  INLINE void write(const float* sums, float row_unit, int64_t row, int64_t panel) const {
+  INLINE void write(const float* sums, int64_t row, int64_t panel) const {
     Vec values[kPanel / kLanes];
     UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
       const int64_t output = panel * kPanel + v * kLanes;
       values[v] = load(sums + v * kLanes);
-      if (units) {
-        values[v] =
-            __builtin_convertvector(IntVec(values[v]), Vec) * row_unit * load(units.at(output));
-      }
       if (bias) values[v] += load(bias.at(output));
     }
     auto finish = [&](Vec value, int64_t column) {
@@ -56,75 +54,123 @@ struct Epilogue {
   }
 };
 
-// Multiplies packed rows by one panel, and calls `emit(row, sums)` for each.
+// Multiplies packed rows by one panel, and calls `emit(first row, height, sums)` for each tile.
 template <class W, class Emit>
 void multiply_panel(const Input<W>* packed, Tiling tiles, const W* panel, int64_t inputs,
                     Emit emit) {
   // A lone sweep fetches just ahead of itself. Several sweeps share the fetching of the next panel.
-  constexpr int64_t kStep = kPanel * kDepth<W>;
+  constexpr int64_t kFetched = kGroup<W> * sizeof(W) * kFetchEvery<W> / kDepth<W>;
   const bool lone = tiles.count == 1 && takes_one_sweep(tiles.rows);
-  Weights<W> weights{
-      {panel, panel + kStep / 2},
-      kStep,
-      reinterpret_cast<const char*>(panel) + (lone ? 8192 : inputs * kPanel * sizeof(W)),
-      round_up(ceil_div(kStep * sizeof(W), tiles.count), 2)};
+  const uintptr_t ahead = uintptr_t(panel) + (lone ? 8192 : inputs / kFetchEvery<W> * kFetched);
+  Weights<W> weights{{panel, panel + kHalf * kColumn<W>},
+                     kGroup<W>,
+                     {ahead, ahead + 64},
+                     round_up(ceil_div(kFetched, tiles.count), 2)};
   alignas(64) float sums[kTileRows][kPanel];
-  for (int64_t tile = 0, first = 0; tile < tiles.count; ++tile) {
-    const int64_t height = tiles.first(tile + 1) - first;
-    multiply_tile<W, true>(packed + first * inputs, height, weights, inputs / kRun, sums[0],
-                           kPanel);
-    for (int64_t r = 0; r < height; ++r) emit(first++, sums[r]);
-  }
+  tiles.for_each([&](int64_t first, int64_t height) {
+    multiply_tile<W>(packed + first * inputs, height, weights, inputs / kRun, sums[0], kPanel);
+    emit(first, height, sums);
+  });
 }
 
 template <class W>
-void multiply_rows(In<float, 2> x, int64_t first_row, Tiling tiles, In<W, 4> panels,
+struct Matrix {
+  In<W, 4> panels;
+  Floats units;           // of int8 and slim panels
+  In<int32_t, 3> strays;  // of slim panels
+  int64_t inputs = panels.shape[1] * kDepth<W>;
+
+  // Brings one tile's sums from the units of its rows and columns to true values.
+  INLINE void restore(float (*sums)[kPanel], int64_t panel, const Input<W>* tile, int64_t rows,
+                      const float* row_units) const {
+    if (!units) return;
+    const float* unit = units.at(panel * kPanel);
+    for (int64_t r = 0; r < rows; ++r) {
+      UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+        Vec sum = load(sums[r] + i);
+        if (std::is_same_v<W, int8_t>)
+          sum = __builtin_convertvector(IntVec(sum), Vec) * row_units[r];
+        store(sums[r] + i, sum * load(unit + i));
+      }
+    }
+    if constexpr (std::is_same_v<W, Slim>) {
+      for_each_stray(strays, panel, inputs, [&](int64_t input, int64_t column, float weight) {
+        const float missing = weight - kSmallest * unit[column];
+        const Input<W>* x = tile + place_in_tile(rows, 0, input);
+        for (int64_t r = 0; r < rows; ++r) sums[r][column] += to_float(x[r * kRun]) * missing;
+      });
+    }
+  }
+};
+
+template <class W>
+void multiply_rows(In<float, 2> x, int64_t first_row, Tiling tiles, const Matrix<W>& matrix,
                    const Epilogue& epilogue) {
-  const int64_t inputs = panels.shape[1] * kDepth<W>;
+  const int64_t inputs = matrix.inputs, panels = matrix.panels.shape[0];
   Input<W>* packed = scratch<Input<W>, struct PackedRows>(tiles.rows * inputs);
   float* row_units = scratch<float, struct RowUnits>(tiles.rows);
   parallel_for(tiles.count, [&](int64_t tile) {
     const int64_t first = tiles.first(tile), height = tiles.height(tile);
     for (int64_t r = 0; r < height; ++r) {
       const float* row = x.at(first_row + first + r);
-      row_units[first + r] = epilogue.units ? input_unit(row, x.shape[1]) : 1;
+      row_units[first + r] = std::is_same_v<W, int8_t> ? input_unit(row, x.shape[1]) : 1;
       pack_row<W>(packed + first * inputs, height, r, row, x.shape[1], 1 / row_units[first + r]);
     }
   });
-  parallel_for(panels.shape[0], [&](int64_t panel) {
-    multiply_panel(packed, tiles, panels.at(panel), inputs, [&](int64_t row, const float* sums) {
-      epilogue.write(sums, row_units[row], first_row + row, panel);
-    });
-  });
+  auto multiply = [&](int64_t panel) {
+    // These would each keep the panel's last sums waiting for memory.
+    if (matrix.units) prefetch(matrix.units.at(panel * kPanel + kPanel - 1));
+    if (matrix.strays) prefetch(matrix.strays.at(panel));
+    multiply_panel(packed, tiles, matrix.panels.at(panel), inputs,
+                   [&](int64_t first, int64_t height, float (*sums)[kPanel]) {
+                     matrix.restore(sums, panel, packed + first * inputs, height,
+                                    row_units + first);
+                     for (int64_t r = 0; r < height; ++r) {
+                       epilogue.write(sums[r], first_row + first + r, panel);
+                     }
+                   });
+  };
+  parallel_for(panels, multiply,
+               {uintptr_t(matrix.panels.data), uintptr_t(matrix.panels.at(panels))});
 }
 
-void linear(In<float, 2> x, In<void, 4> panels, Floats units, Floats bias, In<float, 2> residual,
-            int32_t live_rows, int32_t /*features*/, Gate gate, float scale, float cap,
-            Out<float, 2> y) {
+void linear(In<float, 2> x, In<void, 4> panels, Floats units, In<int32_t, 3> strays, Floats bias,
+            In<float, 2> residual, int32_t live_rows, int32_t /*features*/, Gate gate, float scale,
+            float cap, Out<float, 2> y) {
   constexpr int64_t kRowsPerSweep = 512;  // bounds the packed rows, which every panel reads again
   const int64_t rows = clip(live_rows, 0, x.shape[0]);
   expect_to_fill(y.data, rows * y.shape[1] * sizeof(float));
   with_weight_type(panels.dtype, [&]<class W>(W) {
     for (int64_t first = 0; first < rows; first += kRowsPerSweep) {
-      multiply_rows<W>(x, first, {std::min(kRowsPerSweep, rows - first)}, panels.as<const W>(),
-                       {units, bias, residual, gate, scale, cap, y});
+      multiply_rows<W>(x, first, {std::min(kRowsPerSweep, rows - first)},
+                       {panels.as<const W>(), units, strays},
+                       {bias, residual, gate, scale, cap, y});
     }
   });
 }
 
-void embed(In<void, 4> panels, Floats units, Ints tokens, int32_t live_rows, int32_t features,
-           float scale, Out<float, 2> y) {
+template <class W>
+INLINE float weight_at(const W* column, int64_t input) {
+  const W* group = column + input / kDepth<W> * kGroup<W>;
+  if constexpr (std::is_same_v<W, Slim>) {
+    return to_float(BF16(slim_pair<uint32_t>(group, input % 8 / 2) >> input % 2 * 16));
+  } else {
+    return to_float(group[input % kDepth<W>]);
+  }
+}
+
+void embed(In<void, 4> panels, Floats units, In<int32_t, 3> strays, Ints tokens, int32_t live_rows,
+           int32_t features, float scale, Out<float, 2> y) {
   with_weight_type(panels.dtype, [&]<class W>(W) {
-    for_each_row(clip(live_rows, 0, y.shape[0]), features, [&](int64_t row) {
+    for_each_row(clip(live_rows, 0, y.shape[0]), 4 * features, [&](int64_t row) {
       const int64_t token = clip(tokens(row), 0, panels.shape[0] * kPanel - 1);
-      const W* column = panels.as<const W>().at(token / kPanel, 0, token % kPanel);
-      for (int64_t k = 0; k < features; k += kLanes) {
-        W gathered[kLanes];
-        for (int i = 0; i < kLanes; ++i) {
-          gathered[i] = column[(k + i - i % kDepth<W>)*kPanel + i % kDepth<W>];
-        }
-        store(y.at(row, k), features - k, load(gathered) * (units ? units(token) : 1) * scale);
-      }
+      const W* column = panels.as<const W>().at(token / kPanel) + token % kPanel * kColumn<W>;
+      const float unit = units ? units(token) : 1;
+      for (int64_t k = 0; k < features; ++k) y(row, k) = weight_at(column, k) * unit * scale;
+      for_each_stray(strays, token / kPanel, round_up(features, kRun),
+                     [&](int64_t k, int64_t own, float weight) {
+                       if (own == token % kPanel && k < features) y(row, k) = weight * scale;
+                     });
     });
   });
 }

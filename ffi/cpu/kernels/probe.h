@@ -7,7 +7,7 @@ void read_memory(In<uint32_t, 2> words, int32_t streams, Out<uint32_t, 1> checks
     for (int64_t i = 0; i + 16 <= length; i += 16) {
       for (int64_t stream = 0; stream < streams; ++stream) {
         const uint32_t* line = words.at(row, stream * length + i);
-        __builtin_prefetch(line + 4096, 0, 2);
+        prefetch(line + 4096);
         UNROLL for (int v = 0; v < 16; v += kLanes) sum += read<BitVec>(line + v);
       }
     }

@@ -14,7 +14,7 @@ constexpr auto kBetter = [](const Candidate& a, const Candidate& b) {
 template <class T>
 std::span<Candidate> collect(const T* x, int64_t size, float floor) {
   Candidate* found = scratch<Candidate, struct Candidates>(size);
-  const Vec bound = splat(std::max(floor, std::numeric_limits<float>::lowest()));
+  const Vec bound = splat(std::max(floor, kLowest));
   size_t count = 0;
   for (int64_t i = 0; i < size; i += kLanes) {
     const Vec v = load(x + i, size - i, -kInfinity);

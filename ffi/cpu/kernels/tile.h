@@ -1,15 +1,26 @@
 // The one inner product of the project: a few rows times a panel of 32 columns.
 //
-// A panel is [inputs / depth][32][depth], where depth is 2 for bf16 and int8, and 1 otherwise. Each
-// output is one chain of multiply-adds in input order, so its bits do not depend on the rows beside
-// it.
+// A panel is [inputs / depth][32][depth], where depth is 2 for bf16 and int8, and 1 otherwise. A
+// slim one is [inputs / 8][3][32]. Each output is one chain of multiply-adds in input order, so its
+// bits do not depend on the rows beside it.
 
-constexpr int kPanel = 32, kHalf = 16;
 constexpr int kTileRows = kAccumulators / (kLanes == 16 ? 2 : kHalf / kLanes);
 constexpr int kRun = 16;  // inputs that one row stores consecutively in a tile
 
 template <class W>
 constexpr int kDepth = std::is_same_v<W, BF16> || std::is_same_v<W, int8_t> ? 2 : 1;
+template <>
+constexpr int kDepth<Slim> = 8;
+
+// Elements from one column to the next, and from one group of `depth` inputs to the next.
+template <class W>
+constexpr int kColumn = std::is_same_v<W, Slim> ? 1 : kDepth<W>;
+template <class W>
+constexpr int kGroup = kPanel * (std::is_same_v<W, Slim> ? 3 : kDepth<W>);
+
+// The inputs that a sweep takes between two prefetches.
+template <class W>
+constexpr int kFetchEvery = std::min(kDepth<W>, 2);
 
 // How this instruction set multiplies by weights of type W: `kStep` inputs at a time.
 template <class W>
@@ -20,10 +31,12 @@ struct Dot {
   INLINE static void store_inputs(Input* to, Vec x) { store(to, round_to<W>(x)); }
   INLINE static Vec inputs(const Input* x) { return splat(*x); }
   INLINE static Vec add(Vec sum, Vec x, Vec w) { return fma(x, w, sum); }
+  INLINE static Vec of_pairs(BitVec pairs, int input) {
+    return Vec(input % 2 ? high_halves(pairs) : pairs << 16);
+  }
   INLINE static Vec weights(const W* from, [[maybe_unused]] int input) {
     if constexpr (std::is_same_v<W, BF16>) {
-      const BitVec pairs = read<BitVec>(from);
-      return Vec(input % 2 ? high_halves(pairs) : pairs << 16);
+      return of_pairs(read<BitVec>(from), input);
     } else {
       return load(from);
     }
@@ -41,9 +54,17 @@ struct Dot<BF16> {
   INLINE static Vec add(Vec sum, Vec x, Vec w) {
     return _mm512_dpbf16_ps(sum, __m512bh(w), __m512bh(x));
   }
+  INLINE static Vec of_pairs(BitVec pairs, int) { return Vec(pairs); }
   INLINE static Vec weights(const BF16* from, int) { return read<Vec>(from); }
 };
 #endif
+
+template <>
+struct Dot<Slim> : Dot<BF16> {
+  INLINE static Vec weights(const Slim* from, int input) {
+    return of_pairs(slim_pair<BitVec>(from, input / 2), input);
+  }
+};
 
 // Inputs are int16 here, which spares the outliers that int8 would flatten. Sums are int32 bits.
 template <>
@@ -66,13 +87,16 @@ struct Dot<int8_t> {
 template <class W>
 using Input = typename Dot<W>::Input;
 
-// Writes row `row` of a tile of `rows` rows, laid out as [inputs / kRun][rows][kRun].
+// A tile of `rows` rows is laid out as [inputs / kRun][rows][kRun].
+INLINE int64_t place_in_tile(int64_t rows, int64_t row, int64_t input) {
+  return (input / kRun * rows + row) * kRun + input % kRun;
+}
+
 template <class W>
 INLINE void pack_row(Input<W>* tile, int64_t rows, int64_t row, const float* x, int64_t inputs,
                      float gain = 1) {
   for (int64_t k = 0; k < round_up(inputs, kRun); k += kLanes) {
-    Dot<W>::store_inputs(tile + (k / kRun * rows + row) * kRun + k % kRun,
-                         gain * load(x + k, inputs - k));
+    Dot<W>::store_inputs(tile + place_in_tile(rows, row, k), gain * load(x + k, inputs - k));
   }
 }
 
@@ -82,11 +106,11 @@ struct Weights {
   const W* halves[2];
   int64_t step;  // elements from one group of `depth` inputs to the next
   // Memory to fetch meanwhile, a little per step: a burst would stall the loads behind it.
-  const char* upcoming = nullptr;
-  int64_t upcoming_step = 0;
+  uintptr_t upcoming[2];
+  int64_t upcoming_step;
 };
 
-template <class W, int kRows, int kHalves, bool kPrefetch>
+template <class W, int kRows, int kHalves>
 void multiply_halves(const Input<W>* x, Weights<W>& weights, int first_half, int64_t runs, float* y,
                      int64_t y_stride) {
   constexpr int kPerHalf = kHalf / kLanes, kVectors = kHalves * kPerHalf;
@@ -95,19 +119,20 @@ void multiply_halves(const Input<W>* x, Weights<W>& weights, int first_half, int
     UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec{};
   }
   const W* from[2] = {weights.halves[first_half], weights.halves[1]};
-  const char* upcoming = weights.upcoming;
+  uintptr_t upcoming[2] = {weights.upcoming[0], weights.upcoming[1]};
   const int64_t step = weights.step, upcoming_step = weights.upcoming_step * kHalves / 2;
   for (const Input<W>* end = x + runs * kRows * kRun; x < end; x += kRows * kRun) {
     _Pragma("GCC unroll 2") for (int k = 0; k < kRun; k += kDepth<W>) {
-      if constexpr (kPrefetch) {
-        __builtin_prefetch(upcoming, 0, 2);
-        if (kHalves * sizeof(W) * kDepth<W> == 8) __builtin_prefetch(upcoming + 64, 0, 2);
-        upcoming += upcoming_step;
-      }
       UNROLL for (int part = 0; part < kDepth<W>; part += Dot<W>::kStep) {
+        if (part % kFetchEvery<W> == 0) {
+          UNROLL for (uintptr_t& address : upcoming) {
+            prefetch(reinterpret_cast<const void*>(address));
+            address += upcoming_step;
+          }
+        }
         Vec w[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          w[v] = Dot<W>::weights(from[v / kPerHalf] + v % kPerHalf * kLanes * kDepth<W>, part);
+          w[v] = Dot<W>::weights(from[v / kPerHalf] + v % kPerHalf * kLanes * kColumn<W>, part);
         }
         UNROLL for (int r = 0; r < kRows; ++r) {
           const Vec input = Dot<W>::inputs(x + r * kRun + k + part);
@@ -120,7 +145,7 @@ void multiply_halves(const Input<W>* x, Weights<W>& weights, int first_half, int
       from[0] += step, from[1] += step;
     }
   }
-  weights.upcoming = upcoming;
+  std::ranges::copy(upcoming, weights.upcoming);
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) store(y + r * y_stride + v * kLanes, sums[r][v]);
   }
@@ -132,16 +157,16 @@ constexpr bool takes_one_sweep(int64_t rows) {
 }
 
 // y[rows][kPanel] = x · weights.
-template <class W, bool kPrefetch>
+template <class W>
 void multiply_tile(const Input<W>* x, int64_t rows, Weights<W>& weights, int64_t runs, float* y,
                    int64_t y_stride) {
   with_constant<kTileRows>(rows, [&](auto constant) {
     constexpr int kRows = constant;
     if constexpr (takes_one_sweep(kRows)) {
-      multiply_halves<W, kRows, 2, kPrefetch>(x, weights, 0, runs, y, y_stride);
+      multiply_halves<W, kRows, 2>(x, weights, 0, runs, y, y_stride);
     } else {
-      multiply_halves<W, kRows, 1, kPrefetch>(x, weights, 0, runs, y, y_stride);
-      multiply_halves<W, kRows, 1, kPrefetch>(x, weights, 1, runs, y + kHalf, y_stride);
+      multiply_halves<W, kRows, 1>(x, weights, 0, runs, y, y_stride);
+      multiply_halves<W, kRows, 1>(x, weights, 1, runs, y + kHalf, y_stride);
     }
   });
 }
@@ -152,4 +177,13 @@ struct Tiling {
 
   int64_t first(int64_t tile) const { return rows * tile / count; }
   int64_t height(int64_t tile) const { return first(tile + 1) - first(tile); }
+
+  // Calls `body(first row, height)` for each tile.
+  template <class Body>
+  INLINE void for_each(Body body) const {
+    for (int64_t tile = 0, begin = 0, end; tile < count; ++tile, begin = end) {
+      end = first(tile + 1);
+      body(begin, end - begin);
+    }
+  }
 };

@@ -9,7 +9,9 @@ constexpr int kAccumulators = 24;  // of 32 registers
 #else
 constexpr int kAccumulators = 12;  // of 16
 #endif
+constexpr int kPanel = 32, kHalf = 16;  // the outputs that the GEMM computes in one sweep
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLowest = std::numeric_limits<float>::lowest();
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -53,6 +55,8 @@ INLINE V read(const void* from) {
   std::memcpy(&v, from, sizeof v);
   return v;
 }
+
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
@@ -158,10 +162,10 @@ INLINE Vec load(const float* from) { return read<Vec>(from); }
 INLINE Vec load(const F16* from) { return from_f16(read<HalfVec>(from)); }
 INLINE Vec load(const BF16* from) { return Vec(widen(read<HalfVec>(from)) << 16); }
 
-INLINE Vec load(const int8_t* from) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  return __builtin_convertvector(read<Bytes>(from), Vec);
-}
+INLINE float to_float(float x) { return x; }
+INLINE float to_float(int8_t x) { return x; }
+INLINE float to_float(F16 x) { return from_f16(uint16_t(x) + HalfVec{})[0]; }
+INLINE float to_float(BF16 x) { return std::bit_cast<float>(uint32_t(x) << 16); }
 
 template <class T>
 INLINE void store(T* to, Vec v) {
@@ -201,17 +205,24 @@ INLINE void store(T* to, int64_t count, Vec v) {
   if (count > 0) std::memcpy(to, padded, count * sizeof(T));
 }
 
+INLINE Vec swap_lanes(Vec v, int distance) {
+#ifdef __clang__
+  Vec swapped;
+  UNROLL for (int i = 0; i < kLanes; ++i) swapped[i] = v[i ^ distance];
+  return swapped;
+#else
+  return __builtin_shuffle(v, lane_ids() ^ distance);
+#endif
+}
+
 INLINE float sum_lanes(Vec v) {
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    UNROLL for (int i = 0; i < half; ++i) v[i] += v[i + half];
-  }
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) v += swap_lanes(v, half);
   return v[0];
 }
 
 INLINE float max_lane(Vec v) {
-  float best = v[0];
-  UNROLL for (int i = 1; i < kLanes; ++i) best = std::max(best, float{v[i]});
-  return best;
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) v = max(swap_lanes(v, half), v);
+  return v[0];
 }
 
 // Within 2 ulp. Gives 0 below -87, saturates above 88, and passes NaN on.
