@@ -11,6 +11,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from jax_spec.caches import cache_folder
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -49,8 +51,7 @@ def _sampling(description: str, *names: str) -> Any:
 @contextlib.contextmanager
 def _session() -> Iterator[None]:
     """Keep compiled steps between runs, and report bad input in one line."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jax_spec", "compiled")
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     try:
         yield
@@ -211,7 +212,9 @@ def train_head(
     ],
     raw: Raw = False,
     dtype: Dtype = None,
-    samples: Annotated[int | None, Option(help="Answers to generate per prompt.")] = None,
+    texts: Annotated[
+        int | None, Option(help="The model invents prompts, up to this many in all.")
+    ] = None,
     max_tokens: Annotated[int | None, Option(help="Tokens per answer, at most.")] = None,
     temperature: Annotated[float | None, Option(help="Of those answers.")] = None,
     draft_vocab_size: Annotated[int | None, Option(help="Tokens that the head can draft.")] = None,

@@ -8,11 +8,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec import decode, ragged, verify
-from jax_spec.drafters import Context, Drafter, Sizes, Verdict
+from jax_spec.drafters import Context, Costs, Drafter, Sizes, Verdict
 from jax_spec.drafters.calibration import Calibration
+from jax_spec.drafters.pricing import FRESH_GAIN, LIKELY_ANSWER, Market, Prices
 from jax_spec.models import Model
 from jax_spec.pytree import only, pick, put, pytree, static, take
-from jax_spec.ragged import BLOCK, Batch, Layout
+from jax_spec.ragged import BLOCK, Batch, Layout, Sequences
 from jax_spec.tree import Source, TreeBuffers
 
 Slots = Int32[Array, " n"]
@@ -29,21 +30,8 @@ class State:
     trees: TreeBuffers
     draft: Any  # the drafter's
     calibration: Calibration
+    gain: Float32[Array, ""]  # of drafting, lately: see `Market`
     failed: Bool[Array, ""]  # a pass was incomplete, so its step emitted nothing
-
-
-@pytree
-class Costs:
-    """What rows cost, in any one unit of time."""
-
-    step: Float32[Array, " passes"]  # by the number of rows in it, from 0
-    draft_share: Float32[Array, ""]  # a pass of the drafter's network, relative to the target's
-    most_rows: int = static(default=2**31 - 1)  # drafts never fill a step beyond this
-
-    @classmethod
-    def flat(cls) -> "Costs":
-        """Rows are free, so trees are as large as they may be."""
-        return cls(jnp.ones(1), jnp.zeros(()))
 
 
 @pytree
@@ -70,51 +58,43 @@ def step(
     """
     slots = jnp.arange(len(state.seen), dtype=jnp.int32) if slots is None else jnp.asarray(slots)
     rows = rows or len(slots) * max(state.sizes.tree_size, 4)
-    costs = Costs.flat() if costs is None or state.rule.reads_children else costs
+    market = survey(state, slots, costs)
+    prices = market.prices(state.sizes.tree_size)
 
-    batch, trees = schedule(model, state, slots, rows, costs)
-    sequences = batch.sequences
+    batch, trees = schedule(model, state, slots, rows, market, drafter.prompt_gain)
     cache, output = model.forward(state.cache, batch, drafter.taps)
 
-    scored = only((sequences.n_nodes > 0) & jnp.logical_not(output.failed), slots)
-    verified, most = (
-        trees.tree.first(sequences.n_nodes),
-        min(state.sizes.tree_size, drafter.max_depth + 1),
-    )
-    workspace = drafter.workspace(state.draft)
+    sequences, sound = batch.sequences, jnp.logical_not(output.failed)
+    verified = replace(trees, tree=trees.tree.first(sequences.n_nodes))
     text, emitted = verify.accept(
         state.rule,
         state.decode,
         output.logits,
-        scored,
-        sequences.logit_starts,
-        verified,
-        workspace,
-        most,
+        only((sequences.n_nodes > 0) & sound, slots),
+        sequences.logit_starts + sequences.n_logits - sequences.n_nodes,
+        verified.tree,
+        drafter.workspace(state.draft),
+        most=min(state.sizes.tree_size, drafter.max_depth + 1),
     )
 
-    cache = model.commit(cache, batch, emitted.path)
-    moved = only(jnp.logical_not(output.failed), sequences.slots)
-    seen = put(state.seen, moved, sequences.roots + emitted.count)
-    calibration = state.calibration.learn(trees.tree, emitted, text, slots)
+    moved = only(sound, sequences.slots)
     state = replace(
         state,
         decode=text,
-        cache=cache,
-        seen=seen,
-        calibration=calibration,
+        cache=model.commit(cache, batch, emitted.path),
+        seen=put(state.seen, moved, sequences.roots + emitted.count),
+        calibration=state.calibration.learn(trees.tree, emitted, text, slots),
+        gain=_next_gain(market, prices, sequences, trees, emitted),
         failed=state.failed | output.failed,
     )
 
-    context = _context(model, state, moved, rows, costs)
+    context = _context(model, state, moved, rows, prices)
     draft = drafter.commit(state.draft, Verdict(text, batch, output, trees.tree, emitted), context)
     draft, tree = drafter.propose(drafter.reset(draft, only(context.slots < 0, moved)), context)
     state = replace(
         state, draft=draft, trees=state.trees.unpack(moved, tree, state.sizes.vocab_size)
     )
-    return state, Info(
-        emitted, *_tally(replace(trees, tree=verified), emitted), output.expert_counts
-    )
+    return state, Info(emitted, *_tally(verified, emitted), output.expert_counts)
 
 
 def run(
@@ -176,6 +156,7 @@ def init(
         trees=TreeBuffers.init(slots, tree_size),
         draft=drafter.init(sizes),
         calibration=Calibration.init(),
+        gain=jnp.float32(1),
         failed=jnp.bool_(False),
     )
 
@@ -209,6 +190,7 @@ def rewind(drafter: Drafter, state: State, slots: Slots, seen: Int32[Array, " n"
         seen=put(state.seen, slots, seen),
         trees=trees,
         draft=drafter.reset(state.draft, slots),
+        gain=jnp.maximum(state.gain, FRESH_GAIN),
     )
 
 
@@ -219,56 +201,76 @@ def _room(state: State, slots: Slots) -> Int32[Array, " n"]:
     )
 
 
+def survey(state: State, slots: Slots, costs: Costs | None = None) -> Market:
+    """What things cost for the requests that run in these slots."""
+    if costs is None or state.rule.reads_children:
+        costs = Costs.flat(costs.logit_row) if costs else Costs.flat()
+    running = state.decode.running(slots) >= 0
+    count = jnp.maximum(running.sum(), 1)
+    context = jnp.where(running, take(state.decode.lengths, slots), 0).sum() / count
+    return Market(costs, count, context, state.gain)
+
+
 def schedule(
-    model: Model, state: State, slots: Slots, rows: int, costs: Costs
+    model: Model, state: State, slots: Slots, rows: int, market: Market, prompt_gain: float = 0.0
 ) -> tuple[Batch, TreeBuffers]:
     """Lay out one pass: a row for each running request, then prompt chunks, then drafts."""
-    text, seen = state.decode, take(state.seen, slots)
+    text, seen, nodes = state.decode, take(state.seen, slots), state.sizes.tree_size
     unread = jnp.where(text.running(slots) >= 0, take(text.lengths, slots) - seen, 0)
     room = jnp.minimum(_room(state, slots) - seen, model.max_chunk or rows)
     granted = ragged.split_fuse(jnp.minimum(unread, room), rows)
     at_root = (granted > 0) & (granted == unread)
 
-    trees = state.trees.pack(slots, at_root & (unread == 1))
-    usable = (trees.tree.parents >= 0) & (jnp.arange(state.sizes.tree_size) < room[:, None])
-    usable &= trees.offsets < take(text.remaining, slots)[:, None]
-    probs = jnp.where(usable, trees.tree.probs, 0)[:, 1:]
-    n_nodes = at_root + ragged.worthwhile_drafts(
-        probs, granted.sum(), costs.step, min(rows, costs.most_rows)
-    )
+    trees, remaining = state.trees.pack(slots, at_root & (unread == 1)), take(text.remaining, slots)
+    usable = (trees.tree.parents >= 0) & (jnp.arange(nodes) < room[:, None])
+    probs = jnp.where(usable & (trees.offsets < remaining[:, None]), trees.tree.probs, 0)[:, 1:]
+    seconds = market.step(jnp.arange(rows + 1)) + market.drafting(_passes(trees))
+    n_nodes = at_root + ragged.worthwhile_drafts(probs, granted.sum(), seconds, rows)
 
-    sequences = ragged.Sequences(
-        only(granted > 0, slots),
-        take(state.tables, slots),
-        seen,
-        granted - at_root,
-        n_nodes,
-        jnp.zeros_like(slots),
-        n_nodes,
-    )
+    n_chunk, n_logits, logit_rows = granted - at_root, n_nodes, min(rows, len(slots) * nodes)
+    if prompt_gain and market.costs.logit_row is not None:
+        # The drafter sees logits for as much of the prompt's end as the answer will repay.
+        saved = prompt_gain * jnp.minimum(remaining, LIKELY_ANSWER) * market.plain / market.requests
+        wanted = saved * (1 - market.prices(nodes).floor) ** 2 / market.costs.logit_row
+        n_logits += jnp.clip(wanted - (unread - granted), 0, n_chunk).astype(jnp.int32)
+        logit_rows = rows
+
+    tables, none = take(state.tables, slots), jnp.zeros_like(slots)
+    sequences = Sequences(only(granted > 0, slots), tables, seen, n_chunk, n_nodes, none, n_logits)
     tokens = lax.dynamic_update_slice(trees.tree.tokens, text.recent(slots, 1), (0, 0))
-    logit_rows = min(rows, len(slots) * state.sizes.tree_size, max(len(slots), costs.most_rows))
-    return ragged.pack(
-        sequences, text.ids, tokens, trees.masks, rows=rows, logit_rows=logit_rows
-    ), trees
+    batch = ragged.pack(sequences, text.ids, tokens, trees.masks, rows=rows, logit_rows=logit_rows)
+    return batch, trees
 
 
-def _context(model: Model, state: State, slots: Slots, rows: int, costs: Costs) -> Context:
+def _passes(trees: TreeBuffers) -> Int32[Array, ""]:
+    """About how often a drafter's network ran to make these trees."""
+    tree = trees.tree
+    return jnp.where(
+        (tree.parents >= 0) & (tree.sources & Source.MODEL > 0), trees.offsets, 0
+    ).max()
+
+
+def _next_gain(
+    market: Market,
+    prices: Prices,
+    sequences: Sequences,
+    trees: TreeBuffers,
+    emitted: decode.Emitted,
+) -> Float32[Array, ""]:
+    rows, drafts = sequences.n_tokens.sum(), jnp.maximum(sequences.n_nodes - 1, 0).sum()
+    extra = market.step(rows) - market.step(rows - drafts)
+    extra += jnp.where(prices.active & emitted.count.any(), market.drafting(_passes(trees)), 0)
+    return market.next_gain(jnp.maximum(emitted.count - 1, 0).sum(), extra)
+
+
+def _context(model: Model, state: State, slots: Slots, rows: int, prices: Prices) -> Context:
     slots = state.decode.running(slots)
     lengths, seen = take((state.decode.lengths, state.seen), slots)
     ready = (slots >= 0) & (seen + 1 == lengths) & (lengths <= _room(state, slots))
     ready &= take(state.decode.generated, slots) > 0  # so that chunking cannot change the trees
-    # Prices in tokens: what the same time would yield in plain decoding of these requests.
-    count = jnp.maximum(ready.sum(), 1)
-    plain, wider = take(costs.step, jnp.stack([count, count + 4]))
-    floor, per_row = (
-        (wider - plain) / 4 * count / plain,
-        costs.step[-1] / len(costs.step) * count / plain,
-    )
-    prices = floor, costs.draft_share * count, costs.draft_share * per_row
     tables = take(state.tables, slots)
     return Context(
-        state.sizes, rows, model, state.decode, slots, ready, tables, state.calibration, *prices
+        state.sizes, rows, model, state.decode, slots, ready, tables, state.calibration, prices
     )
 
 

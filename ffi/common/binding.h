@@ -29,6 +29,12 @@ class Call {
     return {next(Parameters{})...};
   }
 
+  ffi::AnyBuffer result() {
+    auto buffer = results_.get<ffi::AnyBuffer>(next_result_++);
+    if (!buffer.has_value()) throw std::invalid_argument("too few results");
+    return **buffer;
+  }
+
  private:
   // A plain number is a scalar operand, or an attribute where the host cannot read operands.
   template <class T>
@@ -59,12 +65,6 @@ class Call {
     auto buffer = operands_.get<ffi::AnyBuffer>(next_operand_++);
     if (!buffer.has_value()) throw std::invalid_argument("too few operands");
     return *buffer;
-  }
-
-  ffi::AnyBuffer result() {
-    auto buffer = results_.get<ffi::AnyBuffer>(next_result_++);
-    if (!buffer.has_value()) throw std::invalid_argument("too few results");
-    return **buffer;
   }
 
   static Dtype tag(ffi::DataType type) {

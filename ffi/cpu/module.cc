@@ -29,7 +29,7 @@ std::vector<InstructionSet> detect() {
   sets.push_back({"avx2", &avx2::kKernels});
   if (!(HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return sets;
   sets.push_back({"avx512", &avx512::kKernels});
-  if (HAS("avx512bf16") && HAS("avx512vnni"))
+  if (HAS("avx512bf16") && HAS("avx512vnni") && HAS("avx512vbmi"))
     sets.push_back({"avx512_bf16", &avx512_bf16::kKernels});
 #endif
   return sets;
@@ -49,11 +49,9 @@ void run(void (*Kernels::*kernel)(Parameters...), Call call) {
 }
 
 // Leaves its result unwritten, so that the system commits each page only when it is first used.
-void reserve(Team, Out<void, 5> pages) {
-  const auto [layers, blocks, strips, rows, width] = pages.shape;
-  const int64_t bytes = pages.dtype == Dtype::kF32 ? 4 : 2;
-  expect_to_fill(pages.data, layers * blocks * strips * rows * width * bytes);
-}
+void reserve(ffi::AnyBuffer result) { expect_to_fill(result.untyped_data(), result.size_bytes()); }
+
+void run(void (*body)(ffi::AnyBuffer), Call call) { body(call.result()); }
 
 template <auto kernel>
 XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {

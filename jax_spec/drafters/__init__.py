@@ -7,9 +7,11 @@ from jax_spec.drafters.interface import Context, Drafter, NoDraft, Sizes, Verdic
 from jax_spec.drafters.loading import load
 from jax_spec.drafters.lookup import Lookup
 from jax_spec.drafters.medusa import Medusa
+from jax_spec.drafters.pricing import Costs, PassCost
 
 __all__ = [
     "Context",
+    "Costs",
     "DraftModel",
     "Drafter",
     "Eagle",
@@ -17,6 +19,7 @@ __all__ = [
     "Lookup",
     "Medusa",
     "NoDraft",
+    "PassCost",
     "Sizes",
     "Verdict",
     "load",

@@ -8,10 +8,11 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec import ragged
 from jax_spec.drafters.interface import Context, Sizes
-from jax_spec.drafters.neural import SPEEDUP, Neural, NeuralState, PerNode
+from jax_spec.drafters.neural import Neural, NeuralState, PerNode
+from jax_spec.drafters.pricing import LIKELY_ANSWER
 from jax_spec.kernels.select import Logits
-from jax_spec.models import Model
-from jax_spec.pytree import nbytes, only, put, pytree, take
+from jax_spec.models import Decoder, Model
+from jax_spec.pytree import only, put, pytree, take
 from jax_spec.tree import Frontier, Tree
 
 
@@ -34,8 +35,8 @@ class DraftModel(Neural):
     def lookahead(self) -> int:
         return self.entries
 
-    def bytes_per_pass(self, target_output: int) -> int:
-        return nbytes(self.model)
+    def network(self, target: Decoder) -> Any:
+        return self.model
 
     def init(self, sizes: Sizes) -> NeuralState:
         return self.start(
@@ -53,8 +54,10 @@ class DraftModel(Neural):
         seen = jnp.minimum(state.own.seen, context.decode.lengths)  # forget the working tree
         return replace(state, own=replace(state.own, seen=seen)), tree
 
-    def prospect(self, frontier: Frontier, copied: Float32[Array, "n width"]) -> Float32[Array, ""]:
-        return (frontier.probs * (1 - copied)).sum()
+    def prospects(
+        self, frontier: Frontier, copied: Float32[Array, "n width"]
+    ) -> Float32[Array, "n width"]:
+        return frontier.probs * (1 - copied)
 
     def predict(
         self, state: NeuralState, context: Context, frontier: Frontier, wanted: Bool[Array, " n"]
@@ -62,11 +65,11 @@ class DraftModel(Neural):
         slots, width, text = context.slots, frontier.width, context.decode
         seen, roots = take(state.own.seen, slots), take(text.lengths, slots) - 1
         # Reading the text so far must be repaid by the tokens that are still to come.
-        lag_cost = jnp.maximum(roots - seen - context.sizes.tree_size, 0) * context.token_cost
-        affordable = context.sizes.sampled | (
-            lag_cost <= take(text.remaining, slots) * (1 - context.floor) / SPEEDUP
-        )
-        reading = (frontier.level == 0) & (slots >= 0) & ~context.ready & (context.floor < 0.5)
+        prices, lag = context.prices, jnp.maximum(roots - seen - context.sizes.tree_size, 0)
+        to_come = jnp.minimum(take(text.remaining, slots), LIKELY_ANSWER)
+        saved = to_come * (1 - prices.floor - prices.draft_pass / context.ready.sum().clip(1)) / 2
+        affordable = context.sizes.sampled | (lag * prices.draft_token <= jnp.maximum(saved, 0))
+        reading = (frontier.level == 0) & (slots >= 0) & ~context.ready & (prices.floor < 0.5)
         end = roots + jnp.where(wanted, frontier.entries[-1] + 1, 0)
         unread = jnp.where((wanted | reading) & affordable, jnp.maximum(end - seen, 0), 0)
 

@@ -1,6 +1,7 @@
 """Drafting with an EAGLE head, of any version."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
@@ -10,9 +11,10 @@ from jax_spec.drafters.eagle_head import EagleHead
 from jax_spec.drafters.interface import Context, Sizes, Verdict
 from jax_spec.drafters.neural import Neural, NeuralState, PerNode
 from jax_spec.kernels.select import Logits
+from jax_spec.models import Decoder
 from jax_spec.models.layer import Attend
 from jax_spec.models.linear import Rows
-from jax_spec.pytree import nbytes, only, pytree, take
+from jax_spec.pytree import only, pytree, take
 from jax_spec.ragged import Batch, KVCache
 from jax_spec.tree import Frontier
 
@@ -68,8 +70,8 @@ class Eagle(Neural):
     def vocabulary(self) -> Int32[Array, " draft_vocab"] | None:
         return self.token_ids
 
-    def bytes_per_pass(self, target_output: int) -> int:
-        return nbytes(self.head.layers) + (nbytes(self.head.output) or target_output)
+    def network(self, target: Decoder) -> Any:
+        return self.head.layers, self.head.output or target.output
 
     def init(self, sizes: Sizes) -> NeuralState:
         config = self.head.config.layers

@@ -10,8 +10,9 @@ from jax_spec import decode
 from jax_spec.decode import Emitted
 from jax_spec.decode.token import position_keys
 from jax_spec.drafters.calibration import Calibration
+from jax_spec.drafters.pricing import Prices
 from jax_spec.kernels.noise import gumbel
-from jax_spec.models import Model, Output
+from jax_spec.models import Decoder, Model, Output
 from jax_spec.pytree import pytree, static
 from jax_spec.ragged import Batch, Layout
 from jax_spec.tree import Tree
@@ -52,9 +53,7 @@ class Context:
     ready: Bool[Array, " n"]  # has read its prompt, and wants a tree
     tables: Int32[Array, "n table"]
     calibration: Calibration
-    floor: Float32[Array, ""]  # a node that is less likely than this would not repay its row
-    pass_cost: Float32[Array, ""]  # of one pass of the drafter's network, in tokens forgone
-    token_cost: Float32[Array, ""]  # the same, for each token of a prompt that it reads
+    prices: Prices
 
     def noise(
         self, depth: Int32[Array, ""] | int, tokens: Int32[Array, "n *shape"]
@@ -91,9 +90,14 @@ class Drafter(Protocol):
         """Cache rows past the root that drafting writes to."""
         return 0
 
-    def bytes_per_pass(self, target_output: int) -> int:
-        """The weights that one pass streams. `target_output` is the size of that layer."""
-        return 0
+    @property
+    def prompt_gain(self) -> float:
+        """The share of an answer's time that it saves if `commit` sees its prompt's logits too."""
+        return 0.0
+
+    def network(self, target: Decoder) -> Any:
+        """The weights that one pass of drafting reads, from which its cost follows."""
+        return ()
 
     def init(self, sizes: Sizes) -> Any:
         """The state for all slots."""

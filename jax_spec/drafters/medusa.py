@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax_spec.drafters.neural import Neural, NeuralState, PerNode
 from jax_spec.kernels.select import Logits
 from jax_spec.models import Decoder
 from jax_spec.models.linear import Count, Rows, Weight, linear
-from jax_spec.pytree import nbytes, only, pick, pytree, static, take
+from jax_spec.pytree import only, pick, pytree, static, take
 from jax_spec.tree import Frontier
 
 
@@ -43,8 +44,8 @@ class Medusa(Neural):
     def vocabulary(self) -> Int32[Array, " draft_vocab"] | None:
         return self.token_ids
 
-    def bytes_per_pass(self, target_output: int) -> int:
-        return nbytes(self.heads[0].blocks) + (nbytes(self.heads[0].output) or target_output)
+    def network(self, target: Decoder) -> Any:
+        return self.heads[0].blocks, self.heads[0].output or target.output
 
     def init(self, sizes: Sizes) -> NeuralState:
         return self.start(sizes, hidden_size=self.hidden_size)

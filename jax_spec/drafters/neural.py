@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec.decode.params import GREEDY_BELOW
 from jax_spec.decode.token import position_keys
-from jax_spec.drafters.growing import Growing, anticipate, merge
+from jax_spec.drafters.evidence import anticipate, merge
+from jax_spec.drafters.growing import Growing
 from jax_spec.drafters.interface import Context, Sizes, Verdict
 from jax_spec.drafters.lookup import Lookup
 from jax_spec.kernels import noise
@@ -24,7 +25,7 @@ from jax_spec.workspace import Workspace
 PerNode = Int32[Array, "n width"]
 
 SHARPNESS = 1.7
-SPEEDUP = 3.0  # drafting time forgoes tokens at the speculative rate, about this multiple of plain
+YIELD = 0.9  # tokens that a pass adds below a node that is accepted
 
 
 @pytree
@@ -117,9 +118,11 @@ class Neural(Growing):
         """Logits, and each frontier node's row in them, or -1. Only `wanted` should cost."""
         raise NotImplementedError
 
-    def prospect(self, frontier: Frontier, copied: Float32[Array, "n width"]) -> Float32[Array, ""]:
+    def prospects(
+        self, frontier: Frontier, copied: Float32[Array, "n width"]
+    ) -> Float32[Array, "n width"]:
         """The tokens that a pass might gain, given the chance that lookup continues each node."""
-        return frontier.probs.sum()
+        return frontier.probs
 
     def expand(
         self, state: NeuralState, context: Context, frontier: Frontier
@@ -130,10 +133,9 @@ class Neural(Growing):
             covered = context.calibration.correct(copied, context.decode, context.slots).probs.max(
                 -1
             )
+        gains = jnp.maximum(YIELD * self.prospects(frontier, covered) - frontier.bar[:, None], 0)
         # Drawn children must not decide whether their elders get children: that would bias them.
-        pays = context.sizes.sampled | (
-            self.prospect(frontier, covered) * (1 - context.floor) >= SPEEDUP * context.pass_cost
-        )
+        pays = context.sizes.sampled | (gains.sum() >= context.prices.draft_pass)
         wanted = pays & (frontier.level < self.levels) & (frontier.probs[:, 0] > 0)
         last_row = take(context.decode.lengths, context.slots) - 1 + frontier.entries[-1]
         wanted &= find_cells(context.tables, last_row[:, None])[:, 0] >= 0

@@ -1,8 +1,12 @@
 """Sizes the Engine's parts for a model and its options, and puts them together."""
 
-import numpy as np
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
 
 from jax_spec import decode, speculate
+from jax_spec.drafters import Costs
 from jax_spec.engine import capacity, costs
 from jax_spec.engine.blocks import BlockPool
 from jax_spec.engine.core import Core
@@ -17,6 +21,7 @@ from jax_spec.models import Config, Params
 from jax_spec.models.sharding import Axes
 
 MOST_NODES = 24  # in a tree whose size follows its cost
+PINNED_NODES = 8  # in a tree that the tokens depend on, and so must not follow a measurement
 TOKENS_PER_STEP = 4  # that a request is given cache blocks for, ahead of several steps
 
 
@@ -32,11 +37,9 @@ def assemble(config: Config, params: Params, tokenizer: Tokenizer | None, option
         raise ValueError("balance needs a mesh with an expert axis")
 
     drafter = options.drafter(config, tokenizer)
-    prices = devices.agree(costs.estimate(config, drafter, options.token_budget))
     choices = getattr(drafter, "choices", None)
     pinned = options.tree_size or (len(choices.nodes) if choices else 0)
-    if rule.reads_children and not pinned:  # as many as one request gets nearly for free
-        pinned = int(np.clip((prices.step[1:] < 1.3 * prices.step[1]).sum(), 2, MOST_NODES))
+    pinned = pinned or (PINNED_NODES if rule.reads_children else 0)
     tree_size = (pinned or MOST_NODES) if drafter.max_depth else 1
     slots, length = (
         min(options.slots, options.token_budget),
@@ -60,9 +63,14 @@ def assemble(config: Config, params: Params, tokenizer: Tokenizer | None, option
         experimental_kernels=options.experimental_kernels,
     )
 
-    prices = speculate.Costs.flat() if pinned else prices
-    shared = devices.share((drafter, prices, options.processor))
     model = devices.build(config, params, max_len, rebalancer.placement if rebalancer else None)
+    weights = Weights(model, *devices.share((drafter, None, options.processor)))
+    table = Costs.flat()
+    if drafter.max_depth and not pinned:
+        table = costs.measure(devices, config, weights, options.token_budget)
+    if axes and axes.tensor:  # every step would gather all the rows of logits that it has room for
+        table = replace(table, logit_row=None)
+    weights = replace(weights, costs=devices.share(jax.tree.map(jnp.float32, table)))
 
     def scheduler() -> Scheduler:
         pool = BlockPool(shape.blocks, capacity.IDLE_CACHE_BYTES // per_block)
@@ -71,5 +79,5 @@ def assemble(config: Config, params: Params, tokenizer: Tokenizer | None, option
             pool, slots, table_width, options.token_budget, lookahead, options.prefix_caching
         )
 
-    runner = Runner(devices, shape, Weights(model, *shared))
+    runner = Runner(devices, shape, weights)
     return Core([scheduler() for _ in range(devices.replicas)], runner, config.end_ids, rebalancer)

@@ -36,10 +36,14 @@ def model_bytes(config: Config) -> int:
     return parameter_count(config) * jnp.dtype(config.dtype).itemsize
 
 
-def active_bytes(config: Config) -> int:
-    """Of the weights that one token uses."""
+def active_weights(config: Config) -> int:
+    """How many weights one token uses."""
     asleep = expert_parameter_count(config) * (1 - config.top_k / max(config.experts, 1))
-    return model_bytes(config) - int(asleep) * jnp.dtype(config.dtype).itemsize
+    return parameter_count(config) - int(asleep)
+
+
+def active_bytes(config: Config) -> int:
+    return active_weights(config) * jnp.dtype(config.dtype).itemsize
 
 
 def block_bytes(config: Config, drafter: Drafter, rule: Rule) -> int:

@@ -1,35 +1,104 @@
-"""What a step costs by its row count, from which the size of the trees follows."""
+"""Measures what a pass costs on this machine, once. The size of the trees follows from that."""
 
+import contextlib
+import hashlib
+import json
+import os
+import platform
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_spec import kernels
-from jax_spec.drafters import Drafter
-from jax_spec.engine.capacity import active_bytes
+from jax_spec.caches import cache_folder
+from jax_spec.drafters import Costs, PassCost
+from jax_spec.engine import capacity, programs
+from jax_spec.engine.devices import OneDevice
+from jax_spec.engine.programs import Weights
 from jax_spec.kernels.native import cpu
-from jax_spec.models import Config
-from jax_spec.models.tensors import expert_parameter_count, parameter_count
-from jax_spec.speculate import Costs
+from jax_spec.models import Config, Decoder
+from jax_spec.pytree import nbytes
 
-# Rows whose arithmetic takes as long as streaming 16-bit weights once.
-FREE_ROWS = {"portable": 1.5, "avx2": 5, "avx512": 9, "avx512_bf16": 17, "accelerator": 128}
-ROW_OVERHEAD = 0.1  # attention and sampling, relative to a row's share of the GEMM
-DRAFT_OVERHEAD = 1.3  # small matrices stream less well
+ROWS = np.array([1, 3, 6, 9, 12, 16, 24, 40])  # among them, where a tile of each CPU is full
+SECONDS = 1.5  # spent on each network, unless two rounds take longer
+BUILDING_SECONDS = 5e-4
+# How much slower than the GEMM attention streams bytes, and how much slower it multiplies.
+KEY_SLOWDOWN, SCORE_SLOWDOWN = 1.3, 2.0
 
 
-def estimate(config: Config, drafter: Drafter, token_budget: int) -> Costs:
-    """A roofline. More rows wake more experts, whose weights must then be streamed too."""
-    machine = cpu.instruction_set() if kernels.on_cpu_path() else "accelerator"
-    if machine == "avx512_bf16" and config.dtype != "bfloat16":
-        machine = "avx512"
-    rows, sparse = (
-        np.arange(token_budget + 8),
-        expert_parameter_count(config) / parameter_count(config),
+def _time_passes(devices: OneDevice, weights: Weights) -> np.ndarray:
+    """The least of several rounds, since a busy neighbour can only add time."""
+    most = int(ROWS[-1])
+    cache, _ = devices.run(
+        programs.init_rehearsal, weights, None, [()] * devices.replicas, most=most
     )
-    asleep = 1 - config.top_k / max(config.experts, 1)
-    active, free = 1 - sparse * asleep, FREE_ROWS[machine] * jnp.dtype(config.dtype).itemsize / 2
-    memory, arithmetic = 1 - sparse * asleep ** np.maximum(rows, 1), active * rows / free
-    step = (memory**6 + arithmetic**6) ** (1 / 6) + ROW_OVERHEAD * arithmetic
-    output = config.vocab_size * config.hidden_size * jnp.dtype(config.dtype).itemsize
-    share = DRAFT_OVERHEAD * drafter.bytes_per_pass(output) / active_bytes(config)
-    return Costs(jnp.float32(step), jnp.float32(share), int((arithmetic < 3 * memory).sum()))
+
+    def seconds(rows: int) -> float:
+        nonlocal cache
+        start, operands = time.perf_counter(), [(np.int32(rows),)] * devices.replicas
+        cache, results = devices.run(programs.rehearse, weights, cache, operands, most=most)
+        results()
+        return time.perf_counter() - start
+
+    seconds(1)  # compiles
+    rounds = [list(map(seconds, ROWS))]
+    more = devices.agree(np.int32(np.clip(SECONDS / sum(rounds[0]), 1, 12)))
+    rounds += [list(map(seconds, ROWS)) for _ in range(int(more))]
+    return np.minimum.accumulate(np.min(rounds, 0)[::-1])[::-1]
+
+
+def _file_for(devices: OneDevice, model: Decoder) -> Path:
+    machine = platform.node(), jax.devices()[0].device_kind, kernels.on_cpu_path()
+    setting = cpu.instruction_set(), cpu.thread_count(), devices.axes and devices.axes.mesh.shape
+    shapes = [(leaf.shape, leaf.dtype.name) for leaf in jax.tree.leaves(model)[:32]]
+    identity = repr((machine, setting, model.config, shapes, ROWS.tolist()))
+    return cache_folder("costs") / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
+
+
+def _seconds_by_rows(devices: OneDevice, weights: Weights) -> np.ndarray:
+    """From the saved table, if every process has one."""
+    path, saved = _file_for(devices, weights.model), np.zeros(len(ROWS), np.float32)
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        saved[:] = json.loads(path.read_bytes())
+    if ((saved := devices.agree(saved)) > 0).all():
+        return saved
+    measured = devices.agree(_time_passes(devices, weights).astype(np.float32))
+    with contextlib.suppress(OSError):  # without a writable cache, each process measures
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            json.dump(measured.tolist(), file)
+        os.replace(file.name, path)
+    return measured
+
+
+def _pass_cost(config: Config, streamed: int, seconds: np.ndarray, most_rows: int) -> PassCost:
+    """Attention is too small a part of a short pass to time, so it follows from the GEMM's rates."""
+    rows, slope = np.arange(most_rows + 1), (seconds[-1] - seconds[-2]) / (ROWS[-1] - ROWS[-2])
+    by_rows = np.interp(rows, ROWS, seconds) + slope * np.maximum(rows - ROWS[-1], 0)
+    numbers = 2 * config.layers * config.head_size
+    key_bytes = numbers * config.kv_heads * jnp.dtype(config.dtype).itemsize
+    per_key = KEY_SLOWDOWN * seconds[0] * key_bytes / streamed
+    per_score = SCORE_SLOWDOWN * slope * numbers * config.q_heads / capacity.active_weights(config)
+    return PassCost(*(np.float32(x) for x in (by_rows, per_key, per_score)))  # type: ignore[arg-type]
+
+
+def measure(devices: OneDevice, config: Config, weights: Weights, most_rows: int) -> Costs:
+    """`config` is the whole target's, also where each device holds a part."""
+
+    def of(config: Config, model: Decoder, streamed: int) -> PassCost:
+        seconds = _seconds_by_rows(devices, replace(weights, model=model))
+        return _pass_cost(config, streamed, seconds, most_rows)
+
+    streamed, network = capacity.active_bytes(config), weights.drafter.network(weights.model)
+    target = of(config, weights.model, streamed)
+    if isinstance(network, Decoder):
+        draft = of(network.config, network, nbytes(network))
+    else:  # a head's one layer adds little to the time that its weights take
+        draft = PassCost(target.by_rows * np.float32(nbytes(network) / streamed))
+    output = config.vocab_size * config.hidden_size / capacity.active_weights(config)
+    return Costs(target, draft, BUILDING_SECONDS, output * target.by_rows[-1] / most_rows)

@@ -9,11 +9,13 @@ from jaxtyping import Array, Bool, Float32, Int32, UInt32
 from jax_spec import decode, ragged, speculate, verify
 from jax_spec.decode import beams
 from jax_spec.decode.token import temper, token_log_probs
-from jax_spec.drafters import Drafter
+from jax_spec.drafters import Costs, Drafter
 from jax_spec.kernels.native import repeat
+from jax_spec.kernels.select import top_log_probs
 from jax_spec.models import Decoder
 from jax_spec.pytree import only, pick, put, pytree, take
-from jax_spec.speculate import Costs, Slots, State
+from jax_spec.ragged import BLOCK, KVCache
+from jax_spec.speculate import Slots, State
 
 MOST_STEPS = 8  # in one dispatch
 
@@ -40,7 +42,7 @@ class Shape:
 class Weights:
     model: Decoder
     drafter: Drafter
-    costs: Costs
+    costs: Costs | None
     processor: decode.Processor | None
 
 
@@ -158,7 +160,8 @@ def search(
 ) -> tuple[Search, SearchReport]:
     """One pass for several beam searches: a prompt chunk, or a token for every beam."""
     state, pools = replace(search[0], tables=tables), search[1]
-    batch, _ = speculate.schedule(weights.model, state, groups.ravel(), rows, Costs.flat())
+    slots = groups.ravel()
+    batch, _ = speculate.schedule(weights.model, state, slots, rows, speculate.survey(state, slots))
     sequences = batch.sequences
     cache, output = weights.model.forward(state.cache, batch)
     scored = only(sequences.n_nodes.reshape(groups.shape)[:, :1] > 0, groups)
@@ -196,3 +199,19 @@ def score(
     log_probs = token_log_probs(text, processed.scores, index, processed.scores, owners, following)
     state = replace(state, cache=cache, seen=put(state.seen, slots, seen + counts))
     return state, ScoreReport(log_probs, counts, output.expert_counts)
+
+
+def init_rehearsal(weights: Weights, nothing: None, *, most: int) -> tuple[KVCache, None]:
+    return weights.model.init_cache(ragged.Layout(1, most, most // BLOCK + 1)), None
+
+
+def rehearse(
+    weights: Weights, cache: KVCache, rows: Int32[Array, ""], *, most: int
+) -> tuple[KVCache, Float32[Array, "most 1"]]:
+    """A pass over arbitrary tokens, with what a drafter does to their logits. For timing."""
+    vocab, counts, index = weights.model.config.vocab_size, rows[None], jnp.arange(most)
+    zero, table = jnp.zeros_like(counts), jnp.arange(cache.keys.shape[1])[None]
+    ids = index[None] * 7919 % vocab
+    batch = ragged.pack_chunks(zero, table, zero, counts, counts, ids, rows=most, logit_rows=most)
+    cache, output = weights.model.forward(cache, batch)
+    return cache, top_log_probs(output.logits, only(index < rows, index), 1, vocab)[0]

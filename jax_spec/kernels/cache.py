@@ -38,7 +38,7 @@ def check_pages(keys: Keys, values: Values, q_heads: int, head_size: int) -> Non
 
 
 def reserve(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Pages with unspecified contents. On the CPU they take memory only as they are written."""
+    """An array with unspecified contents. On the CPU it takes memory only as it is written."""
     if not native.on_cpu_path():
         return jnp.zeros(shape, dtype)
     result = jax.ShapeDtypeStruct(shape, dtype)

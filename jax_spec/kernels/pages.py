@@ -22,9 +22,9 @@ def on_huge_pages(arrays: T, device: jax.Device | None = None) -> T:
     mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory = np.frombuffer(mapping, np.uint8)
     start = -memory.ctypes.data % HUGE_PAGE
-    # Whole pages only: a partly used one would round a small model up to a large one.
-    if hasattr(mmap, "MADV_HUGEPAGE") and (whole := int(offsets[-1]) // HUGE_PAGE * HUGE_PAGE):
-        mapping.madvise(mmap.MADV_HUGEPAGE, start, whole)
+    # Less than one page would round a tiny model up to a large one.
+    if hasattr(mmap, "MADV_HUGEPAGE") and size > HUGE_PAGE:
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
 
     def move(leaf: np.ndarray, offset: int) -> jax.Array:
         copy = np.ndarray(leaf.shape, leaf.dtype, memory, start + offset)

@@ -79,6 +79,10 @@ class Decoder(Model):
         )
         return cls(config, tuple(Layer(**fields) for fields in layers), rotations, **outer)
 
+    @property
+    def output(self) -> Weight:
+        return self.head or self.embedding
+
     def params(self) -> dict[str, Array]:
         """A copy of the weights, under the checkpoint's names and in its shapes."""
         groups = zip(tensors.decoder_parts(self.config), (self, *self.layers), strict=True)
@@ -99,8 +103,8 @@ class Decoder(Model):
         return lax.psum(jnp.where(mine, embed(self.embedding, row, live, scale), 0), axis)
 
     def unembed(self, normed: Rows, live: Count) -> Rows:
-        config, head = self.config, self.head or self.embedding
-        logits = linear(head, normed, live, scale=config.logit_scale, cap=config.logit_cap)
+        config = self.config
+        logits = linear(self.output, normed, live, scale=config.logit_scale, cap=config.logit_cap)
         if config.tensor_axis is None:
             return logits
         return lax.all_gather(logits, config.tensor_axis, axis=1, tiled=True)[

@@ -72,7 +72,11 @@ class Packed:
         if self.panels.ndim == 5 or self.panels.dtype != jnp.bfloat16:
             return self
         words, units, strays, fits = slim(self.panels)
-        return replace(self, panels=words, units=units, strays=strays) if np.all(np.asarray(fits)) else self
+        return (
+            replace(self, panels=words, units=units, strays=strays)
+            if np.all(np.asarray(fits))
+            else self
+        )
 
     def dense(self) -> Dense:
         if self.panels.ndim == 5:

@@ -38,6 +38,11 @@ class Candidates:
     def beside(self, other: "Candidates") -> "Candidates":
         return jax.tree.map(lambda a, b: jnp.concatenate([a, b], -1), self, other)
 
+    def best(self, k: int) -> "Candidates":
+        """The likeliest `k` for each node."""
+        order = lax.top_k(self.probs, min(k, self.probs.shape[-1]))[1]
+        return jax.tree.map(lambda field: jnp.take_along_axis(field, order, -1, mode="clip"), self)
+
 
 @pytree
 class Frontier:
@@ -49,6 +54,7 @@ class Frontier:
 
     level: Int32[Array, ""]
     probs: Float32[Array, "n width"]  # 0 for padding
+    bar: Float32[Array, " n"]  # a new node that is no likelier than this would not be verified
     parents: Int32[Array, "n width"]  # index in the previous frontier
     ranks: Int32[Array, "n width"]  # index among the parent's candidates
     recent: Int32[Array, "n width recent"]  # the text that ends in each node, -1 before its start
@@ -68,20 +74,23 @@ class Frontier:
 
 
 def _root(
-    recent: Int32[Array, "n recent"], chance: Float32[Array, " n"], width: int, depth: int
+    recent: Int32[Array, "n recent"],
+    chance: Float32[Array, " n"],
+    bar: Float32[Array, " n"],
+    width: int,
+    depth: int,
 ) -> Frontier:
     n, entries = len(recent), 1 + (depth - 1) * width
     zeros = jnp.zeros((n, width), jnp.int32)
     masks = node_bits(jnp.zeros((n, entries), jnp.int32), -(-entries // 32))
     tokens = jnp.zeros((n, entries), jnp.int32).at[:, 0].set(recent[:, -1])
     probs = jnp.zeros((n, width)).at[:, 0].set(chance)
-    return Frontier(
-        jnp.int32(0), probs, zeros, zeros, jnp.repeat(recent[:, None], width, 1), tokens, masks
-    )
+    texts = jnp.repeat(recent[:, None], width, 1)
+    return Frontier(jnp.int32(0), probs, bar, zeros, zeros, texts, tokens, masks)
 
 
 def _descend(
-    frontier: Frontier, children: Tree, k: int
+    frontier: Frontier, children: Tree, k: int, bar: Float32[Array, " n"]
 ) -> tuple[Frontier, Int32[Array, "n width"]]:
     """The next frontier, and where it lies among the `children` of this one."""
     probs, best = lax.top_k(children.probs, frontier.width)
@@ -93,7 +102,7 @@ def _descend(
     )
     tokens = frontier.tokens.at[:, entries].set(tokens, mode="drop")
     masks = frontier.masks.at[:, entries].set(masks, mode="drop")
-    return Frontier(frontier.level + 1, probs, parents, best % k, recent, tokens, masks), best
+    return Frontier(frontier.level + 1, probs, bar, parents, best % k, recent, tokens, masks), best
 
 
 def rerank(pool: Tree, nodes: int) -> Tree:
@@ -115,22 +124,23 @@ def grow(
     depth: int,
     width: int,
     fanout: int,
-    floor: Float32[Array, ""] | float = 0.0,
+    floors: Float32[Array, " nodes"] | float = 0.0,
 ) -> tuple[C, Tree]:
     """Build trees of up to `nodes` nodes under the texts that end in `recent`, where `wanted`.
 
     `expand` offers `fanout` children for each of `width` nodes, up to `depth` times. Growth stops
-    early once no frontier node is likelier than `floor`, or likely enough to be kept.
+    early once no child could be kept. To be the tree's node j, it must be likelier than
+    `floors[j]`, and than the node that is there now.
     """
     n, per_level = len(recent), width * fanout
 
+    def bar(pool: Tree) -> Array:
+        return jnp.maximum(lax.top_k(pool.probs, nodes)[0], floors).min(1)
+
     def promising(growth: Growth) -> Array:
-        _, frontier, _, pool = growth
-        best = frontier.probs[:, :1]
-        has_room = (pool.probs >= best).sum(1, keepdims=True) < nodes
-        return (frontier.level == 0) | (
-            (frontier.level < depth) & (has_room & (best > floor)).any()
-        )
+        frontier = growth[1]
+        hopeful = (frontier.probs[:, 0] > frontier.bar).any()
+        return (frontier.level == 0) | ((frontier.level < depth) & hopeful)
 
     def extend(growth: Growth) -> Growth:
         carry, frontier, pool_ids, pool = growth
@@ -149,10 +159,10 @@ def grow(
         pool = jax.tree.map(
             lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 1), pool, children
         )
-        frontier, best = _descend(frontier, children, fanout)
+        frontier, best = _descend(frontier, children, fanout, bar(pool))
         return carry, frontier, first + best, pool
 
-    root = _root(recent, wanted.astype(jnp.float32), width, depth)
-    start = carry, root, root.parents, Tree.roots(n, max(nodes, 1 + depth * per_level))
-    carry, _, _, pool = repeat(promising, extend, start, depth)
+    pool = Tree.roots(n, max(nodes, 1 + depth * per_level))
+    root = _root(recent, wanted.astype(jnp.float32), bar(pool), width, depth)
+    carry, _, _, pool = repeat(promising, extend, (carry, root, root.parents, pool), depth)
     return carry, rerank(pool, nodes)

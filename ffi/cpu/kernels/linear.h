@@ -150,12 +150,13 @@ void linear(In<float, 2> x, In<void, 4> panels, Floats units, In<int32_t, 3> str
 }
 
 template <class W>
-INLINE float weight_at(const W* column, int64_t input) {
-  const W* group = column + input / kDepth<W> * kGroup<W>;
+INLINE float weight_at(const W* panel, int64_t input, int64_t column) {
+  const W* group = panel + input / kDepth<W> * kGroup<W>;
   if constexpr (std::is_same_v<W, Slim>) {
-    return to_float(BF16(slim_pair<uint32_t>(group, input % 8 / 2) >> input % 2 * 16));
+    const BitVec pairs = slim_pair(group + column / kLanes * kLanes, input % 8 / 2);
+    return to_float(BF16(pairs[column % kLanes] >> input % 2 * 16));
   } else {
-    return to_float(group[input % kDepth<W>]);
+    return to_float(group[column * kDepth<W> + input % kDepth<W>]);
   }
 }
 
@@ -164,9 +165,10 @@ void embed(In<void, 4> panels, Floats units, In<int32_t, 3> strays, Ints tokens,
   with_weight_type(panels.dtype, [&]<class W>(W) {
     for_each_row(clip(live_rows, 0, y.shape[0]), 4 * features, [&](int64_t row) {
       const int64_t token = clip(tokens(row), 0, panels.shape[0] * kPanel - 1);
-      const W* column = panels.as<const W>().at(token / kPanel) + token % kPanel * kColumn<W>;
+      const W* panel = panels.as<const W>().at(token / kPanel);
       const float unit = units ? units(token) : 1;
-      for (int64_t k = 0; k < features; ++k) y(row, k) = weight_at(column, k) * unit * scale;
+      for (int64_t k = 0; k < features; ++k)
+        y(row, k) = weight_at(panel, k, token % kPanel) * unit * scale;
       for_each_stray(strays, token / kPanel, round_up(features, kRun),
                      [&](int64_t k, int64_t own, float weight) {
                        if (own == token % kPanel && k < features) y(row, k) = weight * scale;

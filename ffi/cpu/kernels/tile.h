@@ -62,7 +62,7 @@ struct Dot<BF16> {
 template <>
 struct Dot<Slim> : Dot<BF16> {
   INLINE static Vec weights(const Slim* from, int input) {
-    return of_pairs(slim_pair<BitVec>(from, input / 2), input);
+    return of_pairs(slim_pair(from, input / 2), input);
   }
 };
 

@@ -17,6 +17,8 @@ constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 using BitVec = uint32_t __attribute__((vector_size(4 * kLanes)));
+using ShortVec = int16_t __attribute__((vector_size(4 * kLanes)));
+using ByteVec = uint8_t __attribute__((vector_size(4 * kLanes)));
 using HalfVec = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 enum class BF16 : uint16_t {};
@@ -205,23 +207,28 @@ INLINE void store(T* to, int64_t count, Vec v) {
   if (count > 0) std::memcpy(to, padded, count * sizeof(T));
 }
 
-INLINE Vec swap_lanes(Vec v, int distance) {
+// Lane i of the result is lane `sources[i]` of `a` and `b`, laid end to end.
+template <class V, class Indices>
+INLINE V shuffle(V a, V b, Indices sources) {
 #ifdef __clang__
-  Vec swapped;
-  UNROLL for (int i = 0; i < kLanes; ++i) swapped[i] = v[i ^ distance];
-  return swapped;
+  constexpr int kCount = sizeof a / sizeof a[0];
+  V picked;
+  _Pragma("unroll") for (int i = 0; i < kCount; ++i) picked[i] =
+      (sources[i] < kCount ? a : b)[sources[i] % kCount];
+  return picked;
 #else
-  return __builtin_shuffle(v, lane_ids() ^ distance);
+  return __builtin_shuffle(a, b, sources);
 #endif
 }
 
 INLINE float sum_lanes(Vec v) {
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) v += swap_lanes(v, half);
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) v += shuffle(v, v, lane_ids() ^ half);
   return v[0];
 }
 
 INLINE float max_lane(Vec v) {
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) v = max(swap_lanes(v, half), v);
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) v =
+      max(shuffle(v, v, lane_ids() ^ half), v);
   return v[0];
 }
 
