@@ -18,10 +18,8 @@ def main(
     output: Path = typer.Option(...),
     per_category: int = 8,
 ) -> None:
-    engine, texts = (
-        Engine.from_pretrained(model, draft=None, slots=8),
-        select(prompts, per_category, 0),
-    )
+    engine = Engine.from_pretrained(model, draft=None, slots=8)
+    texts = select(prompts, per_category, 0)
     for index in np.random.default_rng(0).permutation(len(texts)):
         engine.add(
             [{"role": "user", "content": texts[index]}], SamplingParams(max_tokens=32, seed=0)

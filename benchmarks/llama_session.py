@@ -38,11 +38,9 @@ class Session:
         if not (model := llama.llama_model_load_from_file(bytes(file), loading)):
             raise RuntimeError(f"llama.cpp could not load {file}")
         params = llama.llama_context_default_params()
-        params.n_ctx, params.n_batch, params.n_seq_max = (
-            -(-max_len // 256) * 256 * sequences,
-            max_len + sequences,
-            sequences,
-        )
+        params.n_ctx = -(-max_len // 256) * 256 * sequences
+        params.n_batch = max_len + sequences
+        params.n_seq_max = sequences
         params.n_threads = params.n_threads_batch = machine.threads()
         params.flash_attn_type, params.kv_unified = int(flash), unified
         self.context = llama.llama_init_from_model(model, params)
@@ -54,12 +52,10 @@ class Session:
         """Each row is (sequence, position, token). The last `outputs` rows get logits."""
         batch, batch.n_tokens = self._batch, len(rows)
         for i, (sequence, position, token) in enumerate(rows):
-            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0] = (
-                token,
-                position,
-                1,
-                sequence,
-            )
+            batch.token[i] = token
+            batch.pos[i] = position
+            batch.n_seq_id[i] = 1
+            batch.seq_id[i][0] = sequence
             batch.logits[i] = i >= len(rows) - outputs
         if status := llama.llama_decode(self.context, batch):
             raise RuntimeError(f"llama_decode failed with status {status}")

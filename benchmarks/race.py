@@ -50,16 +50,21 @@ def _llama_cpp(
 
 
 def _systems(draft: str | None) -> dict[str, Callable[[Workload], Result]]:
-    ours = {"plain": None, "lookup": "lookup"} | ({"draft": draft} if draft else {})
+    ours: dict[str, tuple[Any, ...]] = {"plain": (None,), "lookup": ("lookup",)}
+    ours |= {"draft": (draft,)} if draft else {}
+    ours |= {f"{name}-64": (name, 64) for name in ("lookup", "recycling")}
+    ours |= {"prompt-lookup": ("prompt-lookup", 11)}
     theirs: dict[str, tuple[Any, ...]] = {
         "f16": ("f16",),
         "bf16": ("bf16",),
         "bf16-decode": ("bf16", True),
     }
     theirs |= {f"ngram-{length}": ("bf16", True, length) for length in (3, 7)}
-    theirs |= {f"draft-{length}": ("bf16", True, length, draft) for length in (3, 5, 8) if draft}
+    theirs |= {
+        f"draft-{length}": ("bf16", True, length, draft) for length in (2, 3, 4, 5, 8) if draft
+    }
     return (
-        {name: lambda work, x=x: isolated("run_jax_spec:run", work, x) for name, x in ours.items()}
+        {name: lambda work, x=x: isolated("run_jax_spec:run", work, *x) for name, x in ours.items()}
         | {
             f"llama.cpp-{name}": lambda work, x=x: _llama_cpp(work, *x)
             for name, x in theirs.items()

@@ -60,6 +60,12 @@ class Report:
             yield f"{name} decode / plain", result.decode_rate / plain.decode_rate
             yield f"{name} prefill / plain", result.prefill_rate / plain.prefill_rate
             yield f"{name} tokens equal plain's", all(a.token_ids == b.token_ids for a, b in pairs)
+        if {"lookup-64", "recycling-64"} <= results.keys():
+            lookup, recycling = results["lookup-64"], results["recycling-64"]
+            yield (
+                "lookup / Token Recycling, tokens per step",
+                lookup.tokens_per_step / recycling.tokens_per_step,
+            )
         peers = [result for name, result in results.items() if name.startswith("llama.cpp")]
         if plain_rates := [peer.decode_rate for peer in peers if peer.tokens_per_step == 1]:
             best = max(result.decode_rate for result in (plain, *ours.values()))

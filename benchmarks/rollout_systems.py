@@ -24,10 +24,8 @@ def with_jax_spec(workload: Workload, samples: int, draft: str | None) -> Outcom
     from jax_spec import Engine, SamplingParams
     from jax_spec.engine.devices import OneDevice
 
-    engine, params = (
-        Engine.from_pretrained(workload.folder, draft=draft),
-        SamplingParams(n=samples, max_tokens=workload.max_tokens),
-    )
+    engine = Engine.from_pretrained(workload.folder, draft=draft)
+    params = SamplingParams(n=samples, max_tokens=workload.max_tokens)
     for n in 1, 2, 16:  # one for each compiled shape
         engine.generate([workload.warm_up[:9]], SamplingParams(n=n, max_tokens=4))
     waits, run = [], OneDevice.run
@@ -55,10 +53,8 @@ def with_llama_cpp(
 
     from benchmarks.llama_session import Session
 
-    session, sampler = (
-        Session(file, workload.max_len, sequences=SLOTS, **settings),
-        llama.llama_sampler_init_dist(0),
-    )
+    session = Session(file, workload.max_len, sequences=SLOTS, **settings)
+    sampler = llama.llama_sampler_init_dist(0)
 
     def generate(prompts: list[list[int]]) -> int:
         waiting, running, total = prompts[::-1], dict[int, tuple[int, int, int]](), 0

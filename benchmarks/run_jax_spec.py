@@ -5,15 +5,22 @@ from importlib.metadata import version
 import jax
 import jax.numpy as jnp
 
+from benchmarks.baselines import PromptLookup, TokenRecycling
 from benchmarks.machine import Limits
 from benchmarks.timing import Emit, Result, Workload, measure
 from jax_spec import Engine, SamplingParams
 from jax_spec.kernels import probe
 
 
-def run(workload: Workload, draft: str | None) -> Result:
+def run(workload: Workload, draft: str | None, tree_size: int | None = None) -> Result:
+    baselines = {"prompt-lookup": PromptLookup(), "recycling": TokenRecycling()}
     # The peers read the chat template's opening anew for each prompt, so we do too.
-    engine = Engine.from_pretrained(workload.folder, draft=draft, prefix_caching=False)
+    engine = Engine.from_pretrained(
+        workload.folder,
+        draft=baselines.get(draft, draft),
+        tree_size=tree_size,
+        prefix_caching=False,
+    )
     params = SamplingParams(temperature=0, max_tokens=workload.max_tokens)
 
     def generate(prompt: list[int], emit: Emit) -> None:

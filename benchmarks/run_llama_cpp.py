@@ -55,20 +55,14 @@ def run(
             before = len(text)
             for row, drafted in enumerate([*chain, None], -len(chain) - 1):
                 text.append(int(target.logits(row).argmax()))
-                if (done := text[-1] in workload.end_ids or len(text) == end) or text[
-                    -1
-                ] != drafted:
+                done = text[-1] in workload.end_ids or len(text) == end
+                if done or text[-1] != drafted:
                     break
             emit(text[before:], step)
             if done:
                 break
             valid = len(text) - 1
-            chain = (
-                model_chain(drafter, text, length)
-                if drafter
-                else ngram_chain(text, length)
-                if length
-                else []
-            )
+            if length:
+                chain = model_chain(drafter, text, length) if drafter else ngram_chain(text, length)
 
     return measure(generate, workload, version())

@@ -21,6 +21,8 @@ Slots = Int32[Array, " n"]
 
 @pytree
 class State:
+    """All that one step hands to the next. Donate it."""
+
     sizes: Sizes = static()
     rule: verify.Rule = static()
     decode: decode.State
@@ -36,6 +38,8 @@ class State:
 
 @pytree
 class Info:
+    """What a step did, which the next does not need."""
+
     emitted: decode.Emitted
     drafted: Int32[Array, "sources depth"]  # row 0 counts all drafts, then one row per `Source`
     accepted: Int32[Array, "sources depth"]

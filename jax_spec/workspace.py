@@ -18,6 +18,8 @@ Slots = Int32[Array, "*shape"]
 
 
 class Failure(enum.IntEnum):
+    """The values of `Workspace.status`."""
+
     NONE = 0
     EXHAUSTED = 1
     BAD_COUNT = 2
@@ -108,9 +110,11 @@ class Workspace:
         return pool._noting(Failure.DOUBLE_FREE, bad)
 
     def scatter_probs(self, slots: Slots, rows: Float[Array, "*shape vocab"]) -> "Workspace":
+        """Store a distribution in each slot. Padding stores nothing."""
         return replace(self, probs=put(self.probs, jnp.asarray(slots), rows.astype(jnp.float32)))
 
     def scatter_hidden(self, slots: Slots, rows: Float[Array, "*shape hidden"]) -> "Workspace":
+        """Store a hidden state in each slot. Padding stores nothing."""
         return replace(
             self, hidden=put(self.hidden, jnp.asarray(slots), rows.astype(self.hidden.dtype))
         )

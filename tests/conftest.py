@@ -6,9 +6,17 @@ import pytest
 from support import small_engine, write_model
 
 from jax_spec import kernels
+from jax_spec.engine import costs
 
 if jax.__version_info__ < (0, 11):  # as the Engine does: it halves the time spent compiling
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_tables_of_costs(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(costs, "cache_folder", tmp_path_factory.getbasetemp().joinpath)
+        yield
 
 
 @pytest.fixture

@@ -233,7 +233,7 @@ def test_bench_compares_each_drafter_with_plain_decoding(invoke):
 
 def test_train_head_saves_a_head(invoke, tmp_path):
     (tmp_path / "prompts.txt").write_text("one\ntwo\n")
-    sizes = "--samples", 1, "--max-tokens", 8, "--updates", 2, "--length", 8, "--steps", 1
+    sizes = "--texts", 3, "--max-tokens", 8, "--updates", 2, "--length", 8, "--steps", 1
     result = invoke(
         "--prompts",
         tmp_path / "prompts.txt",

@@ -78,12 +78,10 @@ def rough_drafter(vocab, lookup):
 
 @pytest.mark.parametrize("rule", [verify.walk, verify.rejection], ids=["walk", "rejection"])
 def test_sampling_through_trees_follows_the_target(rule):
-    model, drafter, prompt, count = (
-        toy.toy(4),
-        rough_drafter(4, Lookup(depth=3, table_size=512)),
-        [1, 2, 1, 3, 1],
-        300,
-    )
+    model = toy.toy(4)
+    drafter = rough_drafter(4, Lookup(depth=3, table_size=512))
+    prompt = [1, 2, 1, 3, 1]
+    count = 300
     params = SamplingParams(seed=0, max_tokens=4, temperature=1.3)
     state = started(
         model, drafter, [prompt] * count, params, vocab=4, max_len=10, tree_size=5, rule=rule
@@ -146,6 +144,7 @@ def test_the_step_lowers_with_each_platforms_handlers_and_no_callback(platform):
         "cpu": set(native.HANDLERS["cpu"])
         - {
             "reserve",
+            "slim",
             "read_memory",
             "multiply_registers",
             "choose_experts",
@@ -171,10 +170,8 @@ def test_too_many_atoms_fail_the_step_and_change_nothing(monkeypatch):
 
 def test_the_programs_of_an_accelerator_agree_within_rounding():
     config, params = tiny(torch_dtype="float32")
-    prompts, sampling = (
-        [[1, 2, 3] * 9, [7]],
-        SamplingParams(seed=3, top_k=9, top_p=0.9, frequency_penalty=0.5, max_tokens=12),
-    )
+    prompts = [[1, 2, 3] * 9, [7]]
+    sampling = SamplingParams(seed=3, top_k=9, top_p=0.9, frequency_penalty=0.5, max_tokens=12)
 
     def generate(drafter):
         model = Decoder.build(config, params)

@@ -1,6 +1,8 @@
 """Rules about the source tree itself."""
 
 import ast
+import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
+    "caches",
     "pytree",
     "kernels",
     "workspace",
@@ -44,6 +47,35 @@ def test_a_layer_imports_only_those_above_it(layer):
         for name in imported(path)
     }
     assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+def test_every_part_is_a_layer():
+    parts = {path.relative_to(ROOT).parts[1] for path in (ROOT / "jax_spec").rglob("*.py")}
+    assert {part.removesuffix(".py") for part in parts} == {"__init__", *LAYERS}
+
+
+def public_names(module):
+    own = [
+        name for name, x in vars(module).items() if getattr(x, "__module__", "") == module.__name__
+    ]
+    for name in getattr(module, "__all__", own):
+        value = getattr(module, name)
+        if name[0] != "_" and (inspect.isclass(value) or inspect.isfunction(value)):
+            yield name, value
+        if name[0] != "_" and inspect.isclass(value) and value.__module__.startswith("jax_spec"):
+            for member, x in vars(value).items():
+                if member[0] != "_" and (inspect.isroutine(x) or isinstance(x, property)):
+                    yield f"{name}.{member}", getattr(value, member)
+
+
+@pytest.mark.parametrize("layer", [*LAYERS[1:-2], "decode.beams"])
+def test_every_public_name_has_a_docstring(layer):
+    docs = {
+        name: inspect.getdoc(x)
+        for name, x in public_names(importlib.import_module(f"jax_spec.{layer}"))
+    }
+    # A dataclass without one is given its signature.
+    assert [name for name, doc in docs.items() if not doc or doc.startswith(f"{name}(")] == []
 
 
 def test_only_the_binding_knows_xla():

@@ -30,10 +30,8 @@ def texts(tree, row=0):
 def test_masks_offsets_and_paths_follow_the_parents(rng, size):
     parents = np.int32([[-1, *(rng.integers(j) for j in range(1, size))], np.arange(size) - 1])
     masks = packed_masks(parents)
-    offsets, leaf_paths = (
-        position_offsets(masks),
-        np.asarray(jax.jit(paths, static_argnums=1)(parents, size)),
-    )
+    offsets = position_offsets(masks)
+    leaf_paths = np.asarray(jax.jit(paths, static_argnums=1)(parents, size))
     for row, tree in enumerate(parents):
         lineages = [lineage(tree, node) for node in range(size)]
         bits = np.unpackbits(np.asarray(masks[row]).view(np.uint8), 1, bitorder="little")

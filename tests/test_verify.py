@@ -63,18 +63,14 @@ def test_only_a_rule_that_ignores_the_children_shows_drafters_its_noise(rule, sh
 
 
 def test_typical_acceptance_uses_each_requests_threshold_and_alpha():
-    limits, probs = (
-        decode.Limits(vocab_size=4, max_len=2, logit_bias=0, bad_words=0),
-        np.array([0.4, 0.3, 0.2, 0.1]),
-    )
+    limits = decode.Limits(vocab_size=4, max_len=2, logit_bias=0, bad_words=0)
+    probs = np.array([0.4, 0.3, 0.2, 0.1])
     params = [
         SamplingParams(seed=0, posterior_threshold=t, posterior_alpha=a)
         for t, a in [(0.09, None), (0.15, 1), (0.99, 1)]
     ]
-    requests, slots = (
-        decode.prepare(limits, [[0]] * 1800, params * 600, samples=range(1800)),
-        np.arange(1800, dtype=np.int32),
-    )
+    requests = decode.prepare(limits, [[0]] * 1800, params * 600, samples=range(1800))
+    slots = np.arange(1800, dtype=np.int32)
 
     @jax.jit
     def tokens():
@@ -127,10 +123,8 @@ def test_rejection_sampling_is_exact_through_the_real_tree_builder(monkeypatch):
 
     state = jax.device_get(draft())
     table, settings = state.draft.workspace.probs, take(state.decode.settings, jnp.int32(0))
-    text, reweigh = (
-        state.decode.ids[0, : len(prompt) + 1].tolist(),
-        jax.jit(verify.rejection.reweigh),
-    )
+    text = state.decode.ids[0, : len(prompt) + 1].tolist()
+    reweigh = jax.jit(verify.rejection.reweigh)
 
     def target(before):
         return np.exp(log_softmax(toy.next_logits(model, [*text, *before])))

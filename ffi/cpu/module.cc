@@ -5,11 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "common/atoms.h"
 #include "common/binding.h"
-#include "common/compact.h"
-#include "common/outputs.h"
-#include "cpu/isa.h"
+#include "cpu/handlers.h"
 #include "cpu/pool.h"
 
 namespace jax_spec {
@@ -38,25 +35,15 @@ std::vector<InstructionSet> detect() {
 const std::vector<InstructionSet> available = detect();
 std::atomic<const InstructionSet*> chosen = &available.back();
 
-template <class... Parameters>
-void run(void (*body)(Team, Parameters...), Call call) {
-  std::apply(body, std::tuple_cat(std::tuple(Team{}), call.parameters<Parameters...>()));
-}
-
-template <class... Parameters>
-void run(void (*Kernels::*kernel)(Parameters...), Call call) {
-  std::apply(chosen.load()->kernels->*kernel, call.parameters<Parameters...>());
-}
-
 // Leaves its result unwritten, so that the system commits each page only when it is first used.
 void reserve(ffi::AnyBuffer result) { expect_to_fill(result.untyped_data(), result.size_bytes()); }
 
-void run(void (*body)(ffi::AnyBuffer), Call call) { body(call.result()); }
+void run(void (*body)(ffi::AnyBuffer), const Kernels&, Call call) { body(call.result()); }
 
 template <auto kernel>
 XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   auto call = +[](ffi::RemainingArgs operands, ffi::RemainingRets results) {
-    return report_errors([&] { run(kernel, {operands, results}); });
+    return report_errors([&] { run(kernel, *chosen.load()->kernels, Call{operands, results}); });
   };
   static auto* bound = ffi::Ffi::Bind().RemainingArgs().RemainingRets().To(call).release();
   return bound->Call(frame);
@@ -64,27 +51,8 @@ XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
 
 pybind11::dict handlers() {
   pybind11::dict table;
-  table["append_kv"] = capsule(handler<&Kernels::append_kv>);
-  table["attend"] = capsule(handler<&Kernels::attend>);
-  table["build_atoms"] = capsule(handler<build_atoms>);
-  table["choose_experts"] = capsule(handler<&Kernels::choose_experts>);
-  table["compact_cache"] = capsule(handler<compact_cache>);
-  table["copy_next_step_ids"] = capsule(handler<copy_next_step_ids>);
-  table["draw"] = capsule(handler<&Kernels::draw>);
-  table["embed"] = capsule(handler<&Kernels::embed>);
-  table["grouped_linear"] = capsule(handler<&Kernels::grouped_linear>);
-  table["linear"] = capsule(handler<&Kernels::linear>);
-  table["log_sum_exp"] = capsule(handler<&Kernels::log_sum_exp>);
-  table["mix_experts"] = capsule(handler<&Kernels::mix_experts>);
-  table["multiply_registers"] = capsule(handler<&Kernels::multiply_registers>);
-  table["penalize"] = capsule(handler<&Kernels::penalize>);
-  table["read_memory"] = capsule(handler<&Kernels::read_memory>);
+  for_each_handler([&]<auto kernel>(const char* name) { table[name] = capsule(handler<kernel>); });
   table["reserve"] = capsule(handler<reserve>);
-  table["rms_norm"] = capsule(handler<&Kernels::rms_norm>);
-  table["slim"] = capsule(handler<&Kernels::slim>);
-  table["top_k"] = capsule(handler<&Kernels::top_k>);
-  table["transpose_log_probs"] = capsule(handler<transpose_log_probs>);
-  table["truncate"] = capsule(handler<&Kernels::truncate>);
   return table;
 }
 

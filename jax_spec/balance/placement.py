@@ -42,6 +42,7 @@ class Meta:
 
     @property
     def slots(self) -> int:
+        """On all ranks together."""
         return self.ranks * self.slots_per_rank
 
     @property
@@ -93,10 +94,12 @@ class Placement:
 
     @staticmethod
     def stack(layers: Iterable["Placement"]) -> "Placement":
+        """One placement per layer, along a new leading axis."""
         return jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
 
     @property
     def experts(self) -> int:
+        """How many there are, replicas not counted."""
         return self.replica_count.shape[-1]
 
     def __getitem__(self, layer: Any) -> "Placement":

@@ -18,6 +18,8 @@ class Owner(enum.IntEnum):
 
 @pytree
 class Signal:
+    """Says who may touch the statistics in this step: the device or the host."""
+
     step: Int32[Array | np.int32, ""]
     owner: Int32[Array | np.int32, ""]
     skip_statistics: Bool[Array | np.bool_, ""]
@@ -25,6 +27,7 @@ class Signal:
 
     @classmethod
     def init(cls, *, disabled: bool = False) -> "Signal":
+        """Before the first step."""
         return cls(np.int32(0), np.int32(Owner.HOST), np.False_, np.bool_(disabled))
 
     def to_device(self, *, skip_statistics: bool = False) -> "Signal":

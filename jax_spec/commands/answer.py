@@ -24,10 +24,8 @@ def run(job: Job, text: str) -> None:
         with stderr.status("Compiling and generating"):
             start, completions = time.perf_counter(), engine.generate([prompt], params)
         _show("\n---\n".join(completion.text for completion in completions) + "\n")
-        tokens, steps = (
-            sum(len(out.token_ids) for out in completions),
-            sum(out.steps for out in completions),
-        )
+        tokens = sum(len(out.token_ids) for out in completions)
+        steps = sum(out.steps for out in completions)
         rate = f"{tokens / (time.perf_counter() - start):.1f} tokens/s with compilation"
     else:
         pieces = engine.stream(prompt, params)

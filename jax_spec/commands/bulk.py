@@ -78,10 +78,8 @@ def _tasks(job: Job, engine: Engine, path: Path, skip: int = 0) -> Iterator[Task
                 raise ValueError(
                     f"the key `{taken[0]}` would be overwritten by the result: rename it"
                 )
-            tokens, params = (
-                engine.encode(job.prompt(engine, line.prompt)),
-                job.params(engine, line.settings),
-            )
+            tokens = engine.encode(job.prompt(engine, line.prompt))
+            params = job.params(engine, line.settings)
             if (
                 "seed" in job.settings and "seed" not in line.settings
             ):  # equal prompts must not repeat each other

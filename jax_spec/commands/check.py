@@ -43,8 +43,9 @@ class Case:
     def is_native(self) -> bool:
         return f"@{native.PREFIX}" in self.kernel.lower(*self.operands, **self.statics).as_text()
 
-    def agrees(self) -> bool:
-        ours = self()
+    def agrees(self, results: Any = None) -> bool:
+        """Whether these results, by default the handler's, are the definition's."""
+        ours = self() if results is None else results
         with kernels.definitions():
             pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(self()), strict=True)
         return all(

@@ -22,10 +22,8 @@ def run(flags: Mapping[str, Any], path: Path, output: Path) -> None:
             if field.name in flags
         }
     )
-    job, lines = (
-        Job(flags["model"], flags["raw"], {"draft": None, "dtype": flags.get("dtype")}, {}),
-        list(prompt_file.read(path)),
-    )
+    job = Job(flags["model"], flags["raw"], {"draft": None, "dtype": flags.get("dtype")}, {})
+    lines = list(prompt_file.read(path))
     engine, prompts = job.load(), []
     for line in lines:
         with prompt_file.naming(path, line.number):

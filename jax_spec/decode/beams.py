@@ -51,6 +51,7 @@ class Moves:
 
 
 def init(state: State) -> Beams:
+    """Empty pools of finished beams, one for each slot of `state`."""
     nothing = jnp.full(state.lengths.shape, -jnp.inf, jnp.float32)
     like = state.ids, state.log_probs, state.lengths, state.status
     ids, log_probs, lengths, status = map(jnp.zeros_like, like)

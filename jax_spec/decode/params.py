@@ -1,7 +1,7 @@
 """What a request asks of the decode layer, as users type it."""
 
-import math
 import numbers
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,7 +10,8 @@ from jax_spec.kernels.penalties import MAX_NGRAM
 
 MAX_SAMPLES = 4096
 MAX_STOP_STRINGS = 256
-MAX_STOP_LENGTH = 1024
+MAX_WORD = 1024  # characters or tokens in a stop string, a stop word or a bad word
+MAX_ENTRIES = 2**18  # of any list, whatever the `Limits`, so that checking it is quick
 GREEDY_BELOW = 1e-5
 
 
@@ -60,7 +61,7 @@ class SamplingParams:
         for name, (expected, holds) in _RULES.items():
             value = getattr(self, name)
             if not (holds(value) or (value is None and name in _COPIES)):
-                raise ValueError(f"{name} must be {expected}, not {value!r:.100}")
+                raise ValueError(f"{name} must be {expected}, not {reprlib.repr(value)}")
             if name in _COPIES:  # so that a queued request cannot change with the caller's lists
                 object.__setattr__(self, name, _COPIES[name](value or ()))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -106,11 +107,11 @@ def _optional(rule: Rule) -> Rule:
     return f"None or {rule[0]}", lambda x: x is None or rule[1](x)
 
 
-def _list_of(expected: str, holds: Callable[[Any], bool], most: float = math.inf) -> Rule:
+def _list_of(expected: str, holds: Callable[[Any], bool], most: int = MAX_ENTRIES) -> Rule:
     def check(x: Any) -> bool:
         return isinstance(x, list | tuple | set | range) and len(x) <= most and all(map(holds, x))
 
-    return f"a list of {expected}", check
+    return f"a list of up to {most} {expected}", check
 
 
 def _one_of(*choices: object) -> Rule:
@@ -126,7 +127,7 @@ _BIAS = _real("", lambda x: x <= 1e30)
 
 
 def _is_word(x: Any) -> bool:
-    return _TOKENS[1](x) and len(x) > 0 and not isinstance(x, set)
+    return isinstance(x, list | tuple | range) and 0 < len(x) <= MAX_WORD and _TOKENS[1](x)
 
 
 def _copy_words(words: Sequence[Any]) -> tuple[Any, ...]:
@@ -153,12 +154,12 @@ _RULES: dict[str, Rule] = {
     "max_tokens": _optional(_integer(1)),
     "min_tokens": _integer(0),
     "stop": _list_of(
-        f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
-        lambda x: isinstance(x, str) and 0 < len(x) <= MAX_STOP_LENGTH,
+        f"strings of 1 to {MAX_WORD} characters",
+        lambda x: isinstance(x, str) and 0 < len(x) <= MAX_WORD,
         MAX_STOP_STRINGS,
     ),
     "stop_token_ids": _TOKENS,
-    "stop_words": _list_of("non-empty lists of token ids", _is_word),
+    "stop_words": _list_of(f"lists of 1 to {MAX_WORD} token ids", _is_word),
     "ignore_eos": _one_of(True, False),
     "logit_bias": (
         "a dict from token ids to numbers up to 1e30",
@@ -168,8 +169,8 @@ _RULES: dict[str, Rule] = {
     "presence_penalty": _FINITE,
     "frequency_penalty": _FINITE,
     "bad_words": _list_of(
-        "non-empty strings or lists of token ids",
-        lambda x: bool(x.strip()) if isinstance(x, str) else _is_word(x),
+        f"lists of token ids or strings of 1 to {MAX_WORD} characters",
+        lambda x: len(x) <= MAX_WORD and bool(x.strip()) if isinstance(x, str) else _is_word(x),
     ),
     "no_repeat_ngram_size": _integer(0, MAX_NGRAM),
     "logprobs": _optional(_integer(0)),

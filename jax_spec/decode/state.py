@@ -28,6 +28,7 @@ class Status(enum.IntEnum):
 
     @property
     def error(self) -> str | None:
+        """What went wrong and what to change, if this is a failure."""
         return {
             Status.ALL_BANNED: "every token is banned: relax bad_words, logit_bias, min_tokens, "
             "no_repeat_ngram_size or the processor",
@@ -72,6 +73,7 @@ class State:
 
     @property
     def generated(self) -> Int32[Array, " slots"]:
+        """The length of each slot's output."""
         return self.lengths - self.prompt_lengths
 
     @property

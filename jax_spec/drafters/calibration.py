@@ -35,11 +35,13 @@ class Calibration:
 
     @classmethod
     def init(cls) -> "Calibration":
+        """Believes every source as it is."""
         return cls(jnp.ones(2 * COMBINATIONS), jnp.zeros(2 * COMBINATIONS))
 
     def correct(
         self, found: Candidates, state: decode.State, slots: Int32[Array, " n"]
     ) -> Candidates:
+        """Replace each candidate's claimed probability by the learnt one."""
         line = take(self, _kinds(found.sources, state, slots))
         corrected = jax.nn.sigmoid(line.slopes * _logit(found.probs) + line.offsets)
         return replace(found, probs=jnp.where(found.probs > 0, corrected, 0))

@@ -28,6 +28,7 @@ class Growing(Drafter):
         return self.depth
 
     def expand(self, state: Any, context: Context, frontier: Frontier) -> tuple[Any, Candidates]:
+        """`fanout` candidates for each node of the frontier."""
         raise NotImplementedError
 
     def propose(self, state: Any, context: Context) -> tuple[Any, Tree]:

@@ -72,10 +72,8 @@ def _head_config(json: Json, target: Config, names: Collection[str]) -> EagleCon
         else "llama"
     )
     layers = Config.read(keys | {"model_type": family, "use_sliding_window": False})
-    feature_size, own_embedding = (
-        json.get("target_hidden_size") or layers.hidden_size,
-        "embed_tokens.weight" in names,
-    )
+    feature_size = json.get("target_hidden_size") or layers.hidden_size
+    own_embedding = "embed_tokens.weight" in names
     if feature_size != target.hidden_size:
         raise ValueError(
             f"the head is for a hidden size of {feature_size}, not {target.hidden_size}"

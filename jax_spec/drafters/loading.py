@@ -28,19 +28,21 @@ FILES = [
     checkpoint.WEIGHTS[0],
     checkpoint.INDEX,
     "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 ]
 
 
 def _read_tensors(source: str | os.PathLike[str]) -> Mapping[str, Any]:
     """Downloads only the first of `FILES` that the source has."""
     for name in FILES:
-        if not (path := checkpoint.locate(source, [name]) / name).exists():
+        # With the config, since the hub's client warns of patterns that match nothing.
+        if not (path := checkpoint.locate(source, [name, "config.json"]) / name).exists():
             continue
-        if name == checkpoint.INDEX:
-            return checkpoint.Safetensors.in_folder(checkpoint.locate(source, checkpoint.WEIGHTS))
-        return (
-            checkpoint.Safetensors([path]) if path.suffix == ".safetensors" else read_pickled(path)
-        )
+        shards = checkpoint.shard_names(path) if path.suffix == ".json" else [name]
+        files = [checkpoint.locate(source, [shard]) / shard for shard in shards]
+        if "safetensors" in name:
+            return checkpoint.Safetensors(files)
+        return {key: x for file in files for key, x in read_pickled(file).items()}
     raise ValueError(f"{os.fspath(source)} has none of {', '.join(FILES)}")
 
 

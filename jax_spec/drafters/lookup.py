@@ -80,10 +80,8 @@ def texts_of_rows(verdict: Verdict, rows: Int32[Array, " m"]) -> Int32[Array, "m
 def _index(state: LookupState, verdict: Verdict, context: Context) -> LookupState:
     """Enter the text that is new since the last time."""
     text, slots, most = verdict.decode, verdict.batch.sequences.slots, 2 * context.rows
-    (indexed, lengths), families = (
-        take((state.indexed, text.lengths), slots),
-        _fingerprint(text, slots),
-    )
+    (indexed, lengths) = take((state.indexed, text.lengths), slots)
+    families = _fingerprint(text, slots)
     behind = jnp.where((slots >= 0) & context.prices.active, lengths - indexed, 0)
     counts = jnp.diff(jnp.minimum(jnp.cumsum(behind), most), prepend=0)
     owners = unroll(counts, most)
@@ -152,10 +150,8 @@ class Lookup(Growing):
             table: Successors, odds: dict[str, float], salt: Array | int, source: Source
         ) -> Candidates:
             tokens, probs = table.find(keys_of(frontier.recent, odds, salt))
-            weighted, flat = (
-                probs * np.array([*odds.values()], np.float32)[:, None],
-                (*probs.shape[:2], -1),
-            )
+            weighted = probs * np.array([*odds.values()], np.float32)[:, None]
+            flat = (*probs.shape[:2], -1)
             return Candidates.of(tokens.reshape(flat), weighted.reshape(flat), source)
 
         family = take(state.families, context.slots)[:, None, None]

@@ -31,6 +31,8 @@ class MedusaHead:
 
 @pytree
 class Medusa(Neural):
+    """Drafts every level from one hidden state, which lies in the workspace."""
+
     heads: tuple[MedusaHead, ...]
     token_ids: Int32[Array, " draft_vocab"] | None
     target_layers: int = static()

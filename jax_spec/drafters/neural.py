@@ -77,6 +77,7 @@ class Neural(Growing):
 
     @property
     def entries(self) -> int:
+        """The size of the working tree."""
         return 1 + (self.levels - 1) * self.width
 
     @property
@@ -85,6 +86,7 @@ class Neural(Growing):
         return None
 
     def start(self, sizes: Sizes, own: Any = (), hidden_size: int = 0) -> NeuralState:
+        """The state, with the subclass's `own` and a workspace with rows of `hidden_size`."""
         if sizes.sampled and self.choices and self.choices.skips_ranks:
             raise ValueError("rejection sampling needs choices whose ranks have no gaps")
         slots = sizes.layout.slots

@@ -69,17 +69,21 @@ class Market:
     gain: Scalar  # recent tokens per request and step, net of all that drafting cost
 
     def step(self, rows: Array) -> Float32[Array, "..."]:
+        """The time of a target pass with this many rows."""
         return self.costs.target(rows, self.requests, self.context)
 
     @property
     def plain(self) -> Scalar:
+        """The time of a step without drafts."""
         return self.step(self.requests)
 
     def drafting(self, passes: Array | int) -> Scalar:
+        """The time to build all trees, with this many passes of the drafter's network."""
         one = self.costs.draft(4 * self.requests, self.requests, self.context)
         return self.costs.building + passes * one
 
     def prices(self, nodes: int) -> Prices:
+        """For trees of up to `nodes` nodes."""
         pace = (1 + 0.6 * jnp.maximum(self.gain, 0)) / self.plain  # of each request
         steps = self.step(self.requests * jnp.arange(1, nodes + 1))
         floors = lax.cummax(pace * jnp.diff(steps, prepend=steps[:1]))
@@ -90,6 +94,6 @@ class Market:
         return Prices(active, floors, everyone * one_pass, everyone * per_token)
 
     def next_gain(self, accepted: Array, extra_time: Scalar) -> Scalar:
-        """A running mean. Below 0 drafting rests, and the gain creeps up until it is tried again."""
+        """A running mean. Below 0 drafting rests, and the gain creeps up until the next try."""
         net = accepted / self.requests - extra_time / self.plain
         return self.gain + FORGETTING * (net - jnp.maximum(self.gain, 0)) + CURIOSITY

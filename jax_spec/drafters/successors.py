@@ -21,6 +21,7 @@ from jax_spec.pytree import only, put, pytree, take
 def keys_of(
     recent: Int32[Array, "... recent"], patterns: Iterable[str], salt: Array | int = 0
 ) -> UInt32[Array, "... patterns"]:
+    """A hash of each text under each pattern."""
     used = np.array([[mark == "x" for mark in pattern.rjust(RECENT)] for pattern in patterns])
     weights = np.where(used, scramble(np.arange(1, RECENT + 1, dtype=np.uint32)) | 1, np.uint32(0))
     terms = (recent[..., None, :] + 2).astype(jnp.uint32) * weights

@@ -41,10 +41,8 @@ def assemble(config: Config, params: Params, tokenizer: Tokenizer | None, option
     pinned = options.tree_size or (len(choices.nodes) if choices else 0)
     pinned = pinned or (PINNED_NODES if rule.reads_children else 0)
     tree_size = (pinned or MOST_NODES) if drafter.max_depth else 1
-    slots, length = (
-        min(options.slots, options.token_budget),
-        speculate.cache_length(drafter, max_len, tree_size),
-    )
+    slots = min(options.slots, options.token_budget)
+    length = speculate.cache_length(drafter, max_len, tree_size)
     table_width = blocks_for(length)
     per_block = capacity.block_bytes(axes.local(config) if axes else config, drafter, rule)
     weight_bytes = (

@@ -50,12 +50,10 @@ class Core:
         end_ids: Collection[int],
         rebalancer: Rebalancer | None,
     ) -> None:
-        self.schedulers, self.runner, self.end_ids, self.rebalancer = (
-            schedulers,
-            runner,
-            end_ids,
-            rebalancer,
-        )
+        self.schedulers = schedulers
+        self.runner = runner
+        self.end_ids = end_ids
+        self.rebalancer = rebalancer
         self.stats = Stats()
         self.ended: list[Request] = []  # of those that ask to be reported
         self._cancels: list[Request] | None = None
@@ -171,10 +169,8 @@ class Core:
         ]
         if not kinds:
             return Flight(Kind.SAMPLE, [], list)
-        kind, tables = (
-            kinds[next(self._turns) % len(kinds)],
-            [each.tables for each in self.schedulers],
-        )
+        kind = kinds[next(self._turns) % len(kinds)]
+        tables = [each.tables for each in self.schedulers]
         batches = [[job for job in each.running if job.kind is kind] for each in self.schedulers]
         slots = [[job.slots[0] for job in jobs] for jobs in batches]
         unread = max(sum(job.unread + job.width - 1 for job in jobs) for jobs in batches)

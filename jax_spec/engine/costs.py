@@ -64,8 +64,9 @@ def _seconds_by_rows(devices: OneDevice, weights: Weights) -> np.ndarray:
     """From the saved table, if every process has one."""
     path, saved = _file_for(devices, weights.model), np.zeros(len(ROWS), np.float32)
     with contextlib.suppress(OSError, ValueError, TypeError):
-        saved[:] = json.loads(path.read_bytes())
-    if ((saved := devices.agree(saved)) > 0).all():
+        saved[:] = np.reshape(json.loads(path.read_bytes()), len(ROWS))
+    saved = devices.agree(np.where(np.isfinite(saved), saved, 0))
+    if (saved > 0).all():
         return saved
     measured = devices.agree(_time_passes(devices, weights).astype(np.float32))
     with contextlib.suppress(OSError):  # without a writable cache, each process measures
@@ -77,7 +78,7 @@ def _seconds_by_rows(devices: OneDevice, weights: Weights) -> np.ndarray:
 
 
 def _pass_cost(config: Config, streamed: int, seconds: np.ndarray, most_rows: int) -> PassCost:
-    """Attention is too small a part of a short pass to time, so it follows from the GEMM's rates."""
+    """Attention is too small a part of a short pass to time, so it follows from the GEMM."""
     rows, slope = np.arange(most_rows + 1), (seconds[-1] - seconds[-2]) / (ROWS[-1] - ROWS[-2])
     by_rows = np.interp(rows, ROWS, seconds) + slope * np.maximum(rows - ROWS[-1], 0)
     numbers = 2 * config.layers * config.head_size

@@ -50,10 +50,8 @@ class Engine:
         self.config = replace(config, dtype=self.options.dtype_name or config.dtype)
         self.max_len = self.options.max_len or config.max_positions
         self.tokenizer, self.generation_config = tokenizer, dict[str, Any]()
-        self._core, self._lock = (
-            assemble(self.config, params, tokenizer, self.options),
-            threading.RLock(),
-        )
+        self._core = assemble(self.config, params, tokenizer, self.options)
+        self._lock = threading.RLock()
         entropy = np.random.SeedSequence(
             self.options.seed and self.options.seed % 2**64
         ).generate_state(4)
@@ -136,6 +134,7 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
+        """Counts of cached tokens, preemptions, drafts and expert choices so far."""
         return self._core.stats
 
     @property
@@ -217,7 +216,7 @@ class Engine:
                 f"the prompt has {len(tokens)} tokens, and max_len, "
                 f"which counts the output too, is {self.max_len}"
             )
-        params = spell_out(params, self.tokenizer)
+        params = spell_out(params, self.tokenizer, runner.shape.limits.bad_words)
         decode.settings.check(runner.shape.limits, tokens, params, self.config.end_ids)
         start = decode.state.start_state(self.options.processor, params.processor_state)
         params = replace(params, processor_state=start)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_spec import decode, drafters
-from jax_spec.decode.params import is_integer
+from jax_spec.decode.params import MAX_ENTRIES, is_integer
 from jax_spec.drafters import Drafter, Lookup, NoDraft
 from jax_spec.engine.tokenizer import Tokenizer
 from jax_spec.models import Config
@@ -26,6 +26,7 @@ _RANGES = {
     "token_budget": (1, 65536),
     "cache_bytes": (1, 2**62),
 }
+_LIMITS = [one.name for one in fields(decode.Limits) if one.name not in ("vocab_size", "max_len")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,18 +70,26 @@ class Options:
             )
         if self.draft_options and not named:
             raise ValueError("draft_options need a draft that is given by name")
+        for name, size in self.limits.items():
+            if name not in _LIMITS or not (is_integer(size) and 0 <= size <= MAX_ENTRIES):
+                raise ValueError(
+                    f"limits takes {', '.join(_LIMITS)} of 0 to {MAX_ENTRIES}, not {name}={size!r}"
+                )
         if self.mesh is None and (self.axes or self.balance):
             raise ValueError("axes and balance need a mesh")
 
     @property
     def dtype_name(self) -> str | None:
+        """`dtype` as text."""
         return self.dtype if isinstance(self.dtype, str | None) else jnp.dtype(self.dtype).name
 
     @property
     def rule(self) -> Rule:
+        """`verify` as a `Rule`."""
         return RULES[self.verify] if isinstance(self.verify, str) else self.verify
 
     def drafter(self, config: Config, tokenizer: Tokenizer | None) -> Drafter:
+        """`draft` as a `Drafter`, loaded if it is a name."""
         if self.draft == "lookup":
             return Lookup(**self.draft_options)
         if not isinstance(self.draft, str | os.PathLike):

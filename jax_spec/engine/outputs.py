@@ -8,6 +8,8 @@ FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 @dataclass
 class Completion:
+    """One answer to a prompt."""
+
     prompt_token_ids: list[int]
     text: str = ""
     token_ids: list[int] = field(default_factory=list)  # a stop token stays here, and out of `text`
@@ -22,6 +24,7 @@ class Completion:
 
     @property
     def cumulative_logprob(self) -> float:
+        """The sum of `logprobs`."""
         return sum(self.logprobs)
 
 

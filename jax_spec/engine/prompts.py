@@ -1,5 +1,6 @@
 """Turns the text in a request into token ids."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,12 @@ def _required(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
 
 
 def encode(prompt: Any, tokenizer: Tokenizer | None, max_len: int) -> list[int]:
+    """Token ids, unchecked. Whatever is far too long is refused before any work on it."""
+    size = (
+        prompt.size if isinstance(prompt, np.ndarray | jax.Array) else operator.length_hint(prompt)
+    )
+    if size > max_len and not isinstance(prompt, str):
+        raise ValueError(f"the prompt has {size} tokens or messages, and max_len is {max_len}")
     if isinstance(prompt, np.ndarray | jax.Array):
         prompt = prompt.tolist()
     if not isinstance(prompt, str | list | tuple | range):
@@ -46,10 +53,12 @@ def encode(prompt: Any, tokenizer: Tokenizer | None, max_len: int) -> list[int]:
     return tokens
 
 
-def spell_out(params: SamplingParams, tokenizer: Tokenizer | None) -> SamplingParams:
+def spell_out(params: SamplingParams, tokenizer: Tokenizer | None, most: int) -> SamplingParams:
     """Replace each bad word that is text by its spellings in tokens."""
     if params.stop:
         _required(tokenizer, "stop")
+    if len(params.bad_words) > most:
+        raise ValueError(f"bad_words has {len(params.bad_words)} entries, and the limit is {most}")
     words: list[Sequence[int]] = []
     for word in params.bad_words:
         words += (

@@ -38,6 +38,7 @@ class Request:
 
     @property
     def done(self) -> bool:
+        """Whether every completion has a finish reason."""
         return all(completion.finish_reason for completion in self.completions)
 
     def end(self, reason: FinishReason, error: str | None = None) -> None:
@@ -47,6 +48,7 @@ class Request:
                 sample.close(reason, error)
 
     def take_hypotheses(self, found: Hypotheses, steps: int) -> None:
+        """Fill the completions with the best beams of a search that has ended."""
         for rank, sample in enumerate(self.samples):
             if found.scores[rank] > -np.inf:
                 output = slice(len(sample.completion.prompt_token_ids), found.lengths[rank])

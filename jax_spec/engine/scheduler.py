@@ -203,9 +203,8 @@ class Scheduler:
 
     def _reclaim_lookahead(self) -> bool:
         for job in reversed(self.running):
-            if job.kind is Kind.SAMPLE and len(blocks := job.blocks[0]) > blocks_for(
-                len(job.tokens)
-            ):
+            blocks = job.blocks[0]
+            if job.kind is Kind.SAMPLE and len(blocks) > blocks_for(len(job.tokens)):
                 self.pool.release([blocks.pop()])
                 self.tables[job.slots[0], len(blocks)] = -1
                 return True

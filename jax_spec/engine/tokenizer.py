@@ -20,6 +20,8 @@ def _refuse(message: str) -> NoReturn:
 
 
 class Tokenizer:
+    """The tokenizer and the chat template in a model's folder."""
+
     def __init__(self, folder: Path) -> None:
         self._tokenizer = read_tokenizer(folder)
         self._tokenizer.no_truncation()
@@ -42,11 +44,13 @@ class Tokenizer:
 
     @property
     def end_ids(self) -> tuple[int, ...]:
+        """The end token that its settings name, if any."""
         token = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
         return () if token is None else (token,)
 
     @property
     def vocabulary(self) -> dict[str, int]:
+        """Each token's id."""
         return self._tokenizer.get_vocab()
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
@@ -58,6 +62,7 @@ class Tokenizer:
         return self._tokenizer.encode(text, add_special_tokens=special_tokens).ids
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """The text, without special tokens."""
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
     def spellings(self, word: str) -> list[list[int]]:
@@ -82,8 +87,8 @@ class Tokenizer:
             return self._template.render(
                 self._special, messages=messages, add_generation_prompt=True, tools=None
             )
-        except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
-            raise ValueError(f"the chat template failed on these messages: {error}") from None
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise ValueError(f"the chat template failed on these messages: {error!r}") from None
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:

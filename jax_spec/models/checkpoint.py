@@ -83,6 +83,15 @@ def read_tokenizer(folder: Path) -> tokenizers.Tokenizer:
         raise ValueError(f"{folder / 'tokenizer.json'} is missing or damaged: {error}") from None
 
 
+def shard_names(index: Path) -> list[str]:
+    if not isinstance(shards := read_json(index).get("weight_map"), dict):
+        raise ValueError(f"{index} is damaged: it has no weight_map")
+    names = sorted(set(map(str, shards.values())))
+    if outside := [name for name in names if Path(name).name != name]:
+        raise ValueError(f"{index} names a file outside its folder: {outside[0]!r}")
+    return names
+
+
 class Safetensors(Mapping[str, Any]):
     """Tensors by name, each read when it is asked for, so that loading holds few at a time."""
 
@@ -109,12 +118,9 @@ class Safetensors(Mapping[str, Any]):
     def in_folder(cls, folder: Path) -> "Safetensors":
         if (folder / WEIGHTS[0]).exists():
             return cls([folder / WEIGHTS[0]])
-        if not isinstance(shards := read_json(folder / INDEX).get("weight_map"), dict):
+        if not (folder / INDEX).exists():
             raise ValueError(f"{folder} has no {WEIGHTS[0]}, nor a {INDEX} that lists shards")
-        names = sorted(set(map(str, shards.values())))
-        if outside := [name for name in names if Path(name).name != name]:
-            raise ValueError(f"{folder / INDEX} names a file outside its folder: {outside[0]!r}")
-        return cls([folder / name for name in names])
+        return cls([folder / name for name in shard_names(folder / INDEX)])
 
     def __getitem__(self, name: str) -> np.ndarray:
         # Opened anew each time: pages of an open mapping would count as our memory.
@@ -139,6 +145,7 @@ def read_config(model: str | os.PathLike[str]) -> tuple[Path, Config]:
 
 
 def read_params(model: str | os.PathLike[str], config: Config) -> Safetensors:
+    """The weights under their checkpoint names, downloaded if need be and read on demand."""
     params = Safetensors.in_folder(locate(model, WEIGHTS))
     # Some checkpoints also store what follows from the config.
     for name in list(params):

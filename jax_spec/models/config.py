@@ -96,14 +96,17 @@ class Config:
 
     @property
     def layers(self) -> int:
+        """How many there are."""
         return len(self.windows)
 
     def attention(self, layer: int) -> AttentionSpec:
+        """That layer's heads, scale and window."""
         return AttentionSpec(
             self.q_heads, self.attention_scale, self.attention_cap, self.windows[layer], self.eps
         )
 
     def rope_index(self, layer: int) -> int:
+        """Which of `ropes` that layer uses."""
         return -1 if self.windows[layer] else 0
 
     @classmethod
@@ -201,10 +204,8 @@ def _ropes(family: str, json: Mapping[str, Any], head_size: int) -> tuple[Rope, 
 
 
 def _with_experts(config: Config, json: Mapping[str, Any]) -> Config:
-    experts, top_k = (
-        _size(json, "num_experts" if "num_experts" in json else "num_local_experts"),
-        _size(json, "num_experts_per_tok"),
-    )
+    experts = _size(json, "num_experts" if "num_experts" in json else "num_local_experts")
+    top_k = _size(json, "num_experts_per_tok")
     if top_k > experts:
         raise ValueError(f"num_experts_per_tok is {top_k}, and there are {experts} experts")
     config = replace(config, experts=experts, top_k=top_k)
@@ -257,10 +258,8 @@ def _read(json: Mapping[str, Any]) -> Config:
         raise ValueError(f"the dtype {dtype!r} is not supported (only {', '.join(DTYPES)})")
 
     hidden, q_heads = _size(json, "hidden_size"), _size(json, "num_attention_heads")
-    kv_heads, head_size = (
-        _size(json, "num_key_value_heads", q_heads),
-        _size(json, "head_dim", hidden // q_heads),
-    )
+    kv_heads = _size(json, "num_key_value_heads", q_heads)
+    head_size = _size(json, "head_dim", hidden // q_heads)
     if q_heads % kv_heads or head_size % 2:
         raise ValueError(
             "num_key_value_heads must divide num_attention_heads, and head_dim be even"

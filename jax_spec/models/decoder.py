@@ -55,6 +55,8 @@ def paged_layer(
 
 @pytree
 class Decoder(Model):
+    """A transformer of any family that `Config` describes."""
+
     config: Config = static()
     layers: tuple[Layer, ...]
     rotations: tuple[Float32[Array, "positions 2 half"], ...]
@@ -81,6 +83,7 @@ class Decoder(Model):
 
     @property
     def output(self) -> Weight:
+        """The projection to logits."""
         return self.head or self.embedding
 
     def params(self) -> dict[str, Array]:
@@ -93,6 +96,7 @@ class Decoder(Model):
         }
 
     def embed(self, tokens: Int32[Array, " rows"], live: Count, scaled: bool = True) -> Rows:
+        """[rows] tokens to [rows, hidden], of which the first `live` are specified."""
         scale, axis = self.config.embedding_scale if scaled else 1.0, self.config.tensor_axis
         if self.config.sandwich_norms:  # Gemma was trained with the scale rounded
             scale = float(np.asarray(scale, jnp.dtype(self.config.dtype)))
@@ -103,6 +107,7 @@ class Decoder(Model):
         return lax.psum(jnp.where(mine, embed(self.embedding, row, live, scale), 0), axis)
 
     def unembed(self, normed: Rows, live: Count) -> Rows:
+        """[rows, hidden] to [rows, vocab], of which the first `live` are specified."""
         config = self.config
         logits = linear(self.output, normed, live, scale=config.logit_scale, cap=config.logit_cap)
         if config.tensor_axis is None:

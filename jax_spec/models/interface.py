@@ -26,7 +26,8 @@ class Model(Protocol):
         """The most rows that one sequence may have in a pass, if there is a limit."""
         return None
 
-    def init_cache(self, layout: Layout) -> Any: ...
+    def init_cache(self, layout: Layout) -> Any:
+        """An empty cache, with room for what `layout` says."""
 
     def forward(self, cache: Any, batch: Batch, taps: tuple[int, ...] = ()) -> tuple[Any, Output]:
         """Cache every row of the batch, and return logits for `batch.logit_rows`.

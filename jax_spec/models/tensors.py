@@ -125,12 +125,10 @@ _EXPERT_NAMES = {
 
 def _expert_parts(config: Config, prefix: str) -> Parts:
     module, router, gate_up, down = _EXPERT_NAMES[config.family]
-    count, hidden, inner, prefix = (
-        config.experts,
-        config.hidden_size,
-        config.intermediate_size,
-        f"{prefix}.{module}",
-    )
+    count = config.experts
+    hidden = config.hidden_size
+    inner = config.intermediate_size
+    prefix = f"{prefix}.{module}"
     return {
         "router": Projection({f"{prefix}.{router}": count}, hidden),
         "gate_up": Experts(

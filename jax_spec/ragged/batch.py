@@ -24,6 +24,7 @@ class Sequences:
 
     @property
     def n_tokens(self) -> PerSequence:
+        """Its rows in the batch."""
         return self.n_chunk + self.n_nodes
 
     @property
@@ -61,10 +62,12 @@ class Batch:
 
     @property
     def live_rows(self) -> Int32[Array, ""]:
+        """How many rows come before the padding."""
         return self.sequences.n_tokens.sum(dtype=jnp.int32)
 
     @property
     def live_logits(self) -> Int32[Array, ""]:
+        """How many of `logit_rows` come before the padding."""
         return self.sequences.n_logits.sum(dtype=jnp.int32)
 
 

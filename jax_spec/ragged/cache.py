@@ -27,11 +27,14 @@ class Layout:
 
     @property
     def table_width(self) -> int:
+        """Blocks that a sequence may use."""
         return -(-self.length // BLOCK)
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """What is static in one layer's attention."""
+
     q_heads: int
     scale: float
     cap: float = 0.0  # soft-caps the scores; 0 is off
@@ -62,6 +65,8 @@ class Plan:
 
 @pytree
 class KVCache:
+    """Keys and values of all layers, in blocks of 16 tokens."""
+
     keys: pages.Keys
     values: pages.Values
 
@@ -69,6 +74,7 @@ class KVCache:
     def init(
         cls, layers: int, blocks: int, kv_heads: int, head_size: int, dtype: DTypeLike
     ) -> "KVCache":
+        """Its contents are unspecified until they are written."""
         shapes = pages.page_shapes(kv_heads, head_size, dtype)
         return cls(*(pages.reserve((layers, blocks, *shape), dtype) for shape in shapes))
 

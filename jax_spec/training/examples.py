@@ -1,8 +1,6 @@
 """Training examples: texts with the target's hidden states, laid end to end."""
 
 import functools
-import itertools
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +14,7 @@ from jax_spec.engine.scheduler import blocks_for
 from jax_spec.kernels.select import top_k
 from jax_spec.models import Decoder
 from jax_spec.pytree import only, pytree
+from jax_spec.training.texts import common_start
 
 CHUNK = 256
 
@@ -79,7 +78,7 @@ def read(
         for number, text in enumerate(map(list, texts)):
             if len(text) > max_len:
                 raise ValueError(f"text {number} has {len(text)} tokens, and max_len is {max_len}")
-            shared = sum(itertools.takewhile(bool, map(operator.eq, previous, text)))
+            shared = len(common_start([previous, text]))
             previous = text
             ids[: len(text)] = text
             for start in range(shared, len(text), CHUNK):

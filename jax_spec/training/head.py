@@ -51,6 +51,7 @@ def head_json(target: Config, draft_vocab_size: int, target_name: str = "") -> d
 
 
 def head_config(target: Config, draft_vocab_size: int) -> EagleConfig:
+    """The shape of the head that `train` makes for this target."""
     return eagle3_config(head_json(target, draft_vocab_size), target)
 
 

@@ -39,6 +39,7 @@ class Teacher:
     def of(
         cls, config: Config, params: Params, token_ids: Int32[Array, " draft_vocab"]
     ) -> "Teacher":
+        """From the target's weights, and the ascending ids of the tokens that the head drafts."""
         embedding = jnp.asarray(params["model.embed_tokens.weight"])
         output = jnp.asarray(params.get("lm_head.weight", embedding))[token_ids].astype(jnp.float32)
         output *= config.logit_scale

@@ -25,11 +25,13 @@ SECONDS_PER_CHECKPOINT = 30
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    texts: int = 4096  # the least number of prompts to answer
+    """How much text to generate, and how to train on it. The defaults suit a CPU."""
+
+    texts: int = 3072  # the least number of prompts to answer
     max_tokens: int = 160
     temperature: float = 0.3
     draft_vocab_size: int = 32768
-    updates: int = 2000
+    updates: int = 1600
     batch: int = 4
     length: int = 384
     steps: int = 2  # how deep drafting is imitated
@@ -44,6 +46,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a stage, "generating" or "training", has come."""
+
     stage: str
     done: int
     total: int

@@ -4,10 +4,9 @@ A head that sees many answers to a few prompts learns them by heart. So each pro
 once, and where there are too few, the target writes more that begin as they do.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from os.path import commonprefix
-from typing import Any
 
 import numpy as np
 
@@ -22,23 +21,22 @@ def _seed(rng: np.random.Generator) -> int:
     return int(rng.integers(2**31))
 
 
-def _frame(prompts: Sequence[Any]) -> tuple[list[int], list[int]]:
-    """What all prompts begin and end with, such as a chat template."""
-    head = commonprefix(prompts)
-    tail = commonprefix([prompt[len(head) :][::-1] for prompt in prompts])
-    return list(head), list(tail[::-1])
+def common_start(texts: Iterable[Sequence[int]]) -> list[int]:
+    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))
+    return [column[0] for column in columns]
 
 
 def choose_prompts(
     engine: Engine, given: Sequence[list[int]], numbers: range, rng: np.random.Generator
 ) -> list[list[int]]:
     """Prompt `i` is `given[i]`, and past the end of `given` it is invented."""
-    head, tail = _frame(given)
+    head = common_start(given)  # with the tail, the chat template
+    tail = common_start(prompt[len(head) :][::-1] for prompt in given)[::-1]
     prompts = [given[number % len(given)] for number in numbers]
     openings, params = {}, []
     for place, (number, prompt) in enumerate(zip(numbers, prompts, strict=True)):
         own = prompt[len(head) : len(prompt) - len(tail)]
-        opening = head + own[: min(len(own) // 2, rng.integers(*OPENING, endpoint=True))]
+        opening = head + own[: min(len(own) // 2, int(rng.integers(*OPENING, endpoint=True)))]
         room = min(2 * len(own), LONGEST_INVENTION, engine.max_len // 2 - len(opening + tail))
         if number >= len(given) and opening and room > 0:
             openings[place] = opening

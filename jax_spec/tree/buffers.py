@@ -19,12 +19,14 @@ class TreeBuffers:
 
     @classmethod
     def init(cls, slots: int, nodes: int) -> "TreeBuffers":
+        """A bare root in each slot."""
         if not 1 <= nodes <= MAX_NODES:
             raise ValueError(f"tree_size must be between 1 and {MAX_NODES}, not {nodes}")
         return cls.of(Tree.roots(slots, nodes))
 
     @classmethod
     def of(cls, tree: Tree) -> "TreeBuffers":
+        """Derive the masks and offsets."""
         masks = packed_masks(tree.parents)
         return cls(tree, masks, position_offsets(masks))
 

@@ -24,6 +24,7 @@ class Choices:
 
     @classmethod
     def of(cls, choices: Iterable[Sequence[int]]) -> "Choices":
+        """From lists of ranks in any order. A node without its parent is refused."""
         nodes = sorted([(), *map(tuple, choices)], key=lambda choice: (len(choice), choice))
         if not 1 < len(nodes) <= MAX_NODES or len(set(nodes)) < len(nodes):
             raise ValueError(
@@ -38,10 +39,12 @@ class Choices:
 
     @property
     def parents(self) -> list[int]:
+        """Each node's parent, and -1 for the root."""
         return [-1, *(self.nodes.index(choice[:-1]) for choice in self.nodes[1:])]
 
     @property
     def depth(self) -> int:
+        """Of the deepest node."""
         return len(self.nodes[-1])
 
     @property
@@ -59,6 +62,7 @@ class Choices:
 
     @property
     def skips_ranks(self) -> bool:
+        """Whether a node lacks a sibling of better rank."""
         return any(
             choice[-1] and (*choice[:-1], choice[-1] - 1) not in self.nodes
             for choice in self.nodes[1:]

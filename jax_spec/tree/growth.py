@@ -33,9 +33,11 @@ class Candidates:
     def of(
         cls, tokens: Int32[Array, "n width k"], probs: Float32[Array, "n width k"], source: int
     ) -> "Candidates":
+        """Fixed guesses, all from one `Source`."""
         return cls(tokens, probs, jnp.full_like(tokens, source), jnp.full_like(tokens, -1))
 
     def beside(self, other: "Candidates") -> "Candidates":
+        """Both lists for each node, end to end."""
         return jax.tree.map(lambda a, b: jnp.concatenate([a, b], -1), self, other)
 
     def best(self, k: int) -> "Candidates":
@@ -63,6 +65,7 @@ class Frontier:
 
     @property
     def width(self) -> int:
+        """Nodes in a level, padding included."""
         return self.probs.shape[1]
 
     @property

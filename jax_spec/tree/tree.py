@@ -67,6 +67,7 @@ class Tree:
 
     @property
     def sizes(self) -> Int32[Array, " n"]:
+        """Nodes in each tree, with its root."""
         return 1 + (self.parents >= 0).sum(-1, dtype=jnp.int32)
 
     def first(self, sizes: Int32[Array, " n"]) -> "Tree":

@@ -11,10 +11,8 @@ PLACEMENT = Placement.of([[0, 3, 4], [0, 3, 4], [1, 3, 2]], 5)
 def test_counts_and_slots_agree_with_a_loop(rng):
     step = jax.jit(lambda placement, ids, offset: (count(ids, 5), route(placement, ids, offset)))
     for offset in 0, 1, 5, 2**31 - 1:
-        table, ids = (
-            rng.permutation([*range(5), *rng.integers(0, 5, 7)]),
-            rng.integers(-2, 7, (40, 3)),
-        )
+        table = rng.permutation([*range(5), *rng.integers(0, 5, 7)])
+        ids = rng.integers(-2, 7, (40, 3))
         seen, expected = Counter(), []
         for expert in ids.ravel().tolist():
             slots = np.flatnonzero(table == expert).tolist() or [12]

@@ -69,10 +69,8 @@ def by_hand(table, prompt, params, steps=99):
             for total, tokens, ends in offers[:width]
             if ends
         ]
-        pool, live = (
-            sorted(pool, reverse=True)[:width],
-            [(total, tokens) for total, tokens, ends in offers if not ends][:width],
-        )
+        pool = sorted(pool, reverse=True)[:width]
+        live = [(total, tokens) for total, tokens, ends in offers if not ends][:width]
         horizon = (
             params.max_tokens
             if params.early_stopping == "never" and params.length_penalty > 0

@@ -224,10 +224,8 @@ def test_a_failing_row_fails_alone():
 
 
 def test_a_new_request_inherits_nothing_and_compiles_nothing():
-    logits, fancy = (
-        TABLE[0, np.arange(SLOTS) % VOCAB],
-        SamplingParams(seed=1, bad_words=[[2]], top_p=0.6, top_p_decay=0.5, frequency_penalty=2),
-    )
+    logits = TABLE[0, np.arange(SLOTS) % VOCAB]
+    fancy = SamplingParams(seed=1, bad_words=[[2]], top_p=0.6, top_p_decay=0.5, frequency_penalty=2)
     fresh, _ = step(started([[1, 2]], SamplingParams(seed=5)), logits)
     used = started([[3, 3, 3]], fancy)
     with no_compilation():

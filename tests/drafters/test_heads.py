@@ -82,10 +82,8 @@ def test_a_head_equals_its_numpy_twin_after_chunks_and_accepted_paths(name, tmp_
     lengths, trees = jax.device_get(drafts(model, drafter))
     assert lengths.tolist() == [18, 18, 19, 22, 25]
     for step in 2, 4:
-        text, tree = (
-            (PROMPT + [7] * 30)[: lengths[step]],
-            jax.tree.map(lambda x, step=step: x[step, 0], trees),
-        )
+        text = (PROMPT + [7] * 30)[: lengths[step]]
+        tree = jax.tree.map(lambda x, step=step: x[step, 0], trees)
         hidden = [
             np.float64(x)[: len(text) - 1]
             for x in all_hidden(model, np.int32((text * 3)[:48]), np.int32(len(text)))

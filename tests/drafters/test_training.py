@@ -9,10 +9,10 @@ from safetensors.numpy import load_file
 from support import random_prompts, small_engine
 
 from jax_spec import SamplingParams, training
-from jax_spec.training import run
+from jax_spec.training import run, texts
 
 RECIPE = training.Recipe(
-    samples=8,
+    texts=96,
     max_tokens=40,
     temperature=0.3,
     draft_vocab_size=200,
@@ -48,10 +48,8 @@ def test_the_head_learns_and_leaves_only_itself(trained):
 def test_acceptance_is_the_same_in_training_and_in_the_engine_however_chunked(
     trained, folder, plain
 ):
-    output, options = (
-        trained[0],
-        {"draft_options": {"choices": [[0], [0, 0]]}, "tree_size": None, "slots": 1},
-    )
+    output = trained[0]
+    options = {"draft_options": {"choices": [[0], [0, 0]]}, "tree_size": None, "slots": 1}
     whole, chunked = (
         small_engine(folder, draft=output, token_budget=budget, **options).generate(UNSEEN, GREEDY)
         for budget in (64, 5)
@@ -61,10 +59,8 @@ def test_acceptance_is_the_same_in_training_and_in_the_engine_however_chunked(
     params = load_file(output / "model.safetensors")
     token_ids = np.flatnonzero(params.pop("t2d"))
     assert (token_ids == np.arange(200) + params.pop("d2t")).all()
-    config, teacher = (
-        training.head_config(plain.config, 200),
-        training.Teacher.of(plain.config, plain.params, token_ids),
-    )
+    config = training.head_config(plain.config, 200)
+    teacher = training.Teacher.of(plain.config, plain.params, token_ids)
     unrolled, steps = jax.jit(training.unroll, static_argnums=(0, 4)), 0
     for out in whole:
         text = out.prompt_token_ids + out.token_ids
@@ -82,6 +78,15 @@ def test_acceptance_is_the_same_in_training_and_in_the_engine_however_chunked(
     assert sum(out.steps for out in whole) == pytest.approx(
         steps, rel=0.04
     )  # the Engine's head is int8
+
+
+def test_invented_prompts_keep_the_frame_and_the_opening_of_given_ones(plain, rng):
+    given = [[7, 8, *range(first, first + 12), 9] for first in (20, 40, 60)]
+    chosen = texts.choose_prompts(plain, given, range(2, 9), rng)
+    assert chosen[0] == given[2]
+    assert len(set(map(tuple, [*given, *chosen]))) == 9
+    for number, prompt in enumerate(chosen, 2):
+        assert (prompt[:5], prompt[-1]) == (given[number % 3][:5], 9)
 
 
 def test_an_interrupted_run_resumes_to_the_same_head(trained, plain, tmp_path, monkeypatch):

@@ -115,10 +115,8 @@ def experts(folder):
 def processes(folder):
     """One axis that is both tensor and expert, across two processes. Then one of them dies."""
     config, params = tiny(**MOE, **COMMON)
-    axes, options = (
-        {"data": "data", "tensor": "model", "expert": "model"},
-        {"slots_per_rank": 4, "schedule": RESTLESS},
-    )
+    axes = {"data": "data", "tensor": "model", "expert": "model"}
+    options = {"slots_per_rank": 4, "schedule": RESTLESS}
     engine = Engine(
         config,
         params,

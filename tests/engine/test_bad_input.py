@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -52,6 +54,8 @@ def test_a_bad_prompt_is_refused_and_the_engine_keeps_working(lookup, prompt, me
         {"cache_bytes": 10},
         {"draft": 5},
         {"seed": "x"},
+        {"limits": {"bad_words": 10**9}},
+        {"limits": {"badwords": 1}},
     ],
     ids=str,
 )
@@ -140,3 +144,36 @@ def test_a_request_that_the_cache_cannot_hold_is_refused_at_once(folder):
     engine = small_engine(folder, cache_bytes=2 * 3 * 2 * 2 * 16 * 16 * 2)
     with pytest.raises(ValueError, match="48 tokens of cache, and there is room for 32"):
         engine.add([1] * 20, SamplingParams(max_tokens=20))
+
+
+PAST_THE_LIMITS = """
+import resource, sys
+import numpy as np, pytest
+from jax_spec import Engine, SamplingParams
+
+engine, huge = Engine.from_pretrained(sys.argv[1], draft=None), 10**12
+with open("/proc/self/statm") as sizes:
+    mapped = int(sizes.read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**29, -1))
+resource.setrlimit(resource.RLIMIT_CPU, (int(sum(resource.getrusage(0)[:2])) + 20, -1))
+
+chat = [{"role": "user", "content": "a"}]
+for prompt in range(huge), np.broadcast_to(1, huge), "a" * 10**8, chat * 10**7:
+    with pytest.raises(ValueError, match="max_len"):
+        engine.generate([prompt])
+for name, value in [
+    ("n", huge), ("num_beams", 10**9), ("logprobs", 10**9), ("stop", ["a"] * 10**7),
+    ("stop", "a" * 10**8), ("stop_token_ids", range(10**9)), ("stop_words", [range(10**9)]),
+    ("stop_words", [[1]] * 10**5), ("bad_words", ["a" * 10**8]),
+    ("bad_words", ["a" * 1000] * 10**5), ("no_repeat_ngram_size", huge),
+]:
+    with pytest.raises(ValueError, match=name):
+        engine.generate(["a"], SamplingParams(**{name: value}))
+with pytest.raises(ValueError, match="tree_size"):
+    Engine.from_pretrained(sys.argv[1], tree_size=huge)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_input_past_the_limits_is_refused_under_caps_on_memory_and_time(folder):
+    subprocess.run([sys.executable, "-P", "-c", PAST_THE_LIMITS, folder], check=True)

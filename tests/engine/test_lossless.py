@@ -153,16 +153,14 @@ def test_the_programs_of_a_gpu_agree_within_rounding(folder):
 class TestWithADraftThatIsAlwaysRight:
     """Each event is shifted through every position of an accepted run."""
 
-    PROMPT, PARAMS = (
-        "abc",
-        SamplingParams(
-            seed=0,
-            temperature=2,
-            max_tokens=None,
-            ignore_eos=True,
-            logprobs=2,
-            logit_bias=dict.fromkeys(range(64, 90), 20),
-        ),
+    PROMPT = "abc"
+    PARAMS = SamplingParams(
+        seed=0,
+        temperature=2,
+        max_tokens=None,
+        ignore_eos=True,
+        logprobs=2,
+        logit_bias=dict.fromkeys(range(64, 90), 20),
     )
 
     @pytest.fixture(scope="class")
@@ -179,10 +177,8 @@ class TestWithADraftThatIsAlwaysRight:
 
         def check(**changes):
             params = replace(cls.PARAMS, **changes)
-            [out], [reference] = (
-                engine.generate([cls.PROMPT], params),
-                plain.generate([cls.PROMPT], params),
-            )
+            [out] = engine.generate([cls.PROMPT], params)
+            [reference] = plain.generate([cls.PROMPT], params)
             assert replace(out, steps=0) == replace(reference, steps=0)
             pieces = list(engine.stream(cls.PROMPT, params))
             assert "".join(piece.text for piece in pieces) == out.text

@@ -76,10 +76,8 @@ def test_random_traffic_reads_only_its_own_text_and_leaks_nothing(seed):
     device = Device(scheduler, rng)
     for _ in range(600):
         if rng.random() < 0.2:
-            tokens, width = (
-                [0] * rng.integers(1, 60) + rng.integers(2, size=3).tolist(),
-                rng.choice([1, 1, 1, 3]),
-            )
+            tokens = [0] * rng.integers(1, 60) + rng.integers(2, size=3).tolist()
+            width = rng.choice([1, 1, 1, 3])
             scheduler.add(
                 Job(
                     Kind.BEAMS if width > 1 else Kind.SAMPLE,

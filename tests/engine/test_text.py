@@ -28,10 +28,8 @@ def test_a_character_waits_until_it_is_whole(folder):
 
 def test_byte_fallback_keeps_every_character_whatever_the_prompt_ends_in():
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁hi": 256}
-    tokenizer, steps = (
-        tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])),
-        tokenizers.decoders,
-    )
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    steps = tokenizers.decoders
     tokenizer.decoder = steps.Sequence(
         [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
     )

@@ -58,10 +58,8 @@ def test_bad_atom_sizes_are_refused():
 
 def test_output_copies_equal_a_loop_for_any_slots_and_lengths(rng):
     for _ in range(8):
-        ids, lengths = (
-            rng.integers(99, size=(9, 20), dtype=np.int32),
-            rng.integers(-1, 23, 9, dtype=np.int32),
-        )
+        ids = rng.integers(99, size=(9, 20), dtype=np.int32)
+        lengths = rng.integers(-1, 23, 9, dtype=np.int32)
         slots, new = np.int32(rng.permutation(12)[:7] - 1), rng.integers(0, 5, 7, dtype=np.int32)
         tiled, before = rng.random((20, 9), np.float32), rng.random((9, 20), np.float32)
         tokens, after = np.full((7, 4), -1), before.copy()
@@ -79,18 +77,14 @@ def test_output_copies_equal_a_loop_for_any_slots_and_lengths(rng):
 def test_compaction_reads_every_source_before_it_writes(rng, dtype):
     for _ in range(4):
         pages = rng.standard_normal((2, 9, 3, 16, 2)).astype(dtype)
-        tables, base = (
-            np.int32(rng.permutation(9).reshape(3, 3)),
-            rng.integers(0, 28, 3, dtype=np.int32),
-        )
+        tables = np.int32(rng.permutation(9).reshape(3, 3))
+        base = rng.integers(0, 28, 3, dtype=np.int32)
         path, expected = np.full((3, 6), -1, np.int32), pages.copy()
         for seq, length in enumerate(rng.integers(0, 7, 3)):
             path[seq, :length] = np.sort(rng.permutation(20)[:length])
             for depth, node in enumerate(path[seq, :length]):
-                (to_block, to), (block, row) = (
-                    divmod(base[seq] + depth, 16),
-                    divmod(base[seq] + node, 16),
-                )
+                (to_block, to) = divmod(base[seq] + depth, 16)
+                (block, row) = divmod(base[seq] + node, 16)
                 expected[:, tables[seq, to_block], :, to] = pages[:, tables[seq, block], :, row]
         for result in both(compact_cache, pages, tables, base, path):
             np.testing.assert_array_equal(result, expected)

@@ -111,10 +111,8 @@ def test_draws_equal_the_definition_and_name_their_failures(rng):
     [(jnp.bfloat16, 3001, 1100), (jnp.float16, 5, 8), (jnp.float32, 9000, 20)],
 )
 def test_log_sum_exp_and_top_k_equal_the_definition(rng, dtype, vocab, k):
-    logits, rows = (
-        (4 * rng.standard_normal((4, vocab + 3))).astype(dtype),
-        np.int32([3, -1, 0, 1, 2]),
-    )
+    logits = (4 * rng.standard_normal((4, vocab + 3))).astype(dtype)
+    rows = np.int32([3, -1, 0, 1, 2])
     logits[:, vocab:], logits[0, 2:], logits[1, 3], logits[2] = np.nan, -np.inf, np.nan, 1
     np.testing.assert_allclose(*both(log_sum_exp, logits, rows, vocab_size=vocab), atol=1e-5)
     np.testing.assert_array_equal(*both(top_k, logits, rows, k=k, vocab_size=vocab))

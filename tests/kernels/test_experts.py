@@ -26,10 +26,8 @@ def test_the_router_chooses_the_best_and_never_for_padding(isa, rng, renormalize
 )
 def test_each_entry_gets_the_bits_of_its_own_experts_gemm(isa, rng, dtype, gate, inputs_per_row):
     stack = Dense((rng.standard_normal((5, 42, 24)) / 4).astype(dtype), None, gate)
-    x, groups = (
-        np.float32(rng.standard_normal((40, inputs_per_row, 24))),
-        rng.choice([-1, 0, 0, 0, 2, 4, 5], (40, 3)).astype(np.int32),
-    )
+    x = np.float32(rng.standard_normal((40, inputs_per_row, 24)))
+    groups = rng.choice([-1, 0, 0, 0, 2, 4, 5], (40, 3)).astype(np.int32)
     entries = np.broadcast_to(x, (40, 3, 24)).reshape(120, 24)
     each = np.array(
         [

@@ -44,14 +44,10 @@ def test_truncation_keeps_what_a_sort_would(isa, rng, vocab):
     scores = np.float32(rng.standard_normal((n, vocab)) * rng.choice([0.1, 3], (n, 1)))
     scores[::3] = np.round(scores[::3])  # ties
     scores[1::7, 1::2] = -np.inf
-    temperature, k = (
-        np.float32(rng.choice([1e-4, 0.7, 30], n)),
-        np.int32(rng.choice([0, 0, 1, 5, 300, 5000], n)),
-    )
-    p, min_p = (
-        np.float32(rng.choice([1, 1e-8, 0.31, 0.93], n)),
-        np.float32(rng.choice([0, 0, 0.05, 1], n)),
-    )
+    temperature = np.float32(rng.choice([1e-4, 0.7, 30], n))
+    k = np.int32(rng.choice([0, 0, 1, 5, 300, 5000], n))
+    p = np.float32(rng.choice([1, 1e-8, 0.31, 0.93], n))
+    min_p = np.float32(rng.choice([0, 0, 0.05, 1], n))
     live = np.arange(n) > 0
     native, defined = both(truncate, scores, live, temperature, k, p, min_p)
     np.testing.assert_allclose(native, defined, rtol=1e-6)
@@ -68,13 +64,11 @@ def keys_by_position(count, seed=1):
 
 def test_draws_equal_the_definition_and_name_their_failures(isa, rng):
     scores = np.float32(3 * rng.standard_normal((200, 1003)))
-    scores[0], scores[1, 900], scores[2, 7], scores[4, [5, 600]], scores[5::4, ::2] = (
-        -np.inf,
-        np.nan,
-        np.inf,
-        99,
-        -np.inf,
-    )
+    scores[0] = -np.inf
+    scores[1, 900] = np.nan
+    scores[2, 7] = np.inf
+    scores[4, [5, 600]] = 99
+    scores[5::4, ::2] = -np.inf
     native, defined = both(
         draw, scores, np.arange(200) != 3, np.arange(200) % 4 == 0, keys_by_position(200)
     )
@@ -97,10 +91,8 @@ def test_draws_follow_the_distribution_and_are_independent(rng):
 def test_penalties_equal_the_definition(isa, rng):
     n, vocab = 40, 21
     logits = rng.standard_normal((n, vocab + 2)).astype(jnp.bfloat16)
-    ids, lengths = (
-        rng.integers(0, 4, (n, 30), dtype=np.int32),
-        rng.integers(0, 31, n, dtype=np.int32),
-    )
+    ids = rng.integers(0, 4, (n, 30), dtype=np.int32)
+    lengths = rng.integers(0, 31, n, dtype=np.int32)
     rows, slots = np.int32([rng.permutation(n), rng.permutation(n)])
     penalties = np.float32(
         [rng.choice([1, 1.5], n), rng.choice([0, -0.5], n), rng.choice([0, 0.25], n)]

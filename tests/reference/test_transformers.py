@@ -223,10 +223,8 @@ def test_each_family_on_a_tiny_checkpoint(name, tmp_path, rng):
     older = models.Config.read(keys | {"model_type": family})  # as transformers 4 wrote it
     assert (older.ropes, older.windows) == (config.ropes, config.windows)
     params, ids = models.read_params(tmp_path, config), rng.integers(99, size=70, dtype=np.int32)
-    model, expected = (
-        models.Decoder.build(config, params),
-        log_softmax(their_logits(reference, ids)),
-    )
+    model = models.Decoder.build(config, params)
+    expected = log_softmax(their_logits(reference, ids))
     np.testing.assert_allclose(log_softmax(all_logits(model, ids)), expected, atol=2e-4)
     differentiable = jax.jit(models.forward, static_argnums=0)(config, model.params(), ids[None])
     np.testing.assert_allclose(log_softmax(differentiable[0]), expected, atol=2e-4)

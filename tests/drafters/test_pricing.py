@@ -1,0 +1,97 @@
+"""Trees follow costs and acceptance, and tokens follow neither."""
+
+import json
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import toy
+from support import small_engine
+
+from jax_spec import SamplingParams, decode, speculate
+from jax_spec.drafters import Costs, Lookup, PassCost
+from jax_spec.engine import costs
+
+VOCAB, STEPS = 50, 200
+MODEL, DRAFTER = toy.toy(VOCAB), Lookup(table_size=4096)
+LIMITS = decode.Limits(vocab_size=VOCAB, max_len=3600, logit_bias=1, bad_words=1, logprobs=0)
+GREEDY = SamplingParams(temperature=0, max_tokens=None)
+
+
+def priced(free_rows=8, per_row=0.3, building=0.05, logit_row=0.01, **attention):
+    by_rows = 1 + per_row * np.maximum(np.arange(65) - free_rows, 0)
+    table = Costs(PassCost(by_rows, **attention), PassCost(np.zeros(1)), building, logit_row)
+    return jax.tree.map(jnp.float32, table)
+
+
+@jax.jit
+def steps(requests, table):
+    text = decode.setup(decode.init(1, LIMITS), np.arange(1), requests)
+
+    def step(state, _):
+        state, info = speculate.step(MODEL, DRAFTER, state, rows=64, costs=table)
+        return state, (info.drafted[0].sum(), info.accepted[0].sum(), state.gain >= 0)
+
+    return jax.lax.scan(step, speculate.init(MODEL, DRAFTER, text), length=STEPS)
+
+
+def run(table, params=GREEDY):
+    state, counts = steps(decode.prepare(LIMITS, [[1, 2, 3]], params), table)
+    return state.decode.ids[0, :STEPS].tolist(), *map(np.asarray, counts)
+
+
+def test_trees_fill_the_rows_that_are_free_and_the_tokens_stay():
+    results = [run(priced(rows, per_row=3.0)) for rows in (1, 4, 12)]
+    assert [drafted.max() for _, drafted, _, _ in results] == [0, 3, 11]
+    assert results[0][0] == results[1][0] == results[2][0]
+
+
+def test_trees_shrink_as_the_context_makes_rows_dear():
+    hot = replace(GREEDY, temperature=1, seed=0)
+    _, drafted, _, _ = run(priced(16, building=0, per_score=0.003), hot)
+    assert drafted[10:30].mean() > 2 * drafted[-20:].mean()
+
+
+def test_a_drafter_that_loses_time_rests_and_is_tried_again():
+    noise = replace(GREEDY, temperature=100, seed=0)
+    _, _, accepted, active = run(priced(2, building=0.3), noise)
+    assert accepted.mean() < 0.1
+    assert 0 < active[STEPS // 4 :].mean() < 0.2
+    assert run(priced(2, building=0.3))[3].all()
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "logit_row", "rows"),
+    [(200, 0.01, 15), (200, 1.0, 5), (16, 1.0, 0), (200, None, 0)],
+)
+def test_a_prompt_gets_logits_as_far_as_its_answer_repays(max_tokens, logit_row, rows):
+    requests = decode.prepare(LIMITS, [range(16)], SamplingParams(max_tokens=max_tokens))
+
+    @jax.jit
+    def logits(table):
+        text = decode.setup(decode.init(1, LIMITS), np.arange(1), requests)
+        state, slots = speculate.init(MODEL, DRAFTER, text), jnp.arange(1)
+        market = speculate.survey(state, slots, table)
+        return speculate.schedule(MODEL, state, slots, 64, market, prompt_gain=0.0251)[0].logit_rows
+
+    assert [row for row in logits(priced(logit_row=logit_row)) if row >= 0] == [
+        *range(15 - rows, 16)
+    ]
+
+
+def test_costs_are_measured_once_and_a_damaged_table_again(folder, tmp_path, monkeypatch):
+    def by_rows():
+        return small_engine(folder, tree_size=None)._core.runner.weights.costs.target.by_rows
+
+    monkeypatch.setattr(costs, "cache_folder", tmp_path.joinpath)
+    measured, [file] = by_rows(), tmp_path.glob("costs/*")
+    np.testing.assert_allclose(measured[costs.ROWS], json.loads(file.read_text()))
+    assert (np.diff(measured) >= 0).all()
+
+    file.write_text(json.dumps((2.0 * costs.ROWS).tolist()))
+    np.testing.assert_allclose(by_rows()[1:], 2 * np.arange(1, 49))
+    for damage in "[1, 2", "[1, 2]", "[-1]", "{}", "null", "[Infinity]":
+        file.write_text(damage)
+        assert 0 < by_rows()[1] < 1
