@@ -10,8 +10,8 @@ from jax_spec.kernels.select import top_k
 from jax_spec.pytree import only, pick, put, pytree, static, take
 from jax_spec.tree import Choices, Tree
 
-# Chosen so that the best 80 nodes fall into levels much like the published 8, 21, 25, 15, 8 and 3.
-RANK_CHANCES = (0.42, 0.17, 0.10, 0.068, 0.05, 0.038, 0.03, 0.024)
+# The best 80 nodes fall into levels of 8, 23, 26, 16, 6 and 1; published: 8, 21, 25, 15, 8 and 3.
+RANK_CHANCES = (0.45, 0.18, 0.09, 0.05, 0.033, 0.023, 0.017, 0.013)
 
 
 @pytree

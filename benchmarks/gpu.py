@@ -4,6 +4,7 @@ Random weights show cost, never acceptance. benchmarks/gpu.sh builds and tests, 
 """
 
 import argparse
+import functools
 import json
 import os
 import sys
@@ -38,10 +39,12 @@ def main() -> int:
     if flags.tiny:  # nearly all of its time goes into compiling
         jax.config.update("jax_disable_most_optimizations", True)
 
+    parts = PARTS | RIVALS  # an Engine takes the choice of kernels as an option of its own
+    parts["rollouts"] = functools.partial(parts["rollouts"], experimental=flags.experimental)
     failed, ours = False, "experimental" if flags.experimental else "default"
     with kernels.as_accelerator(), kernels.experimental(flags.experimental):
         for part in flags.parts:
-            for name, measure in (PARTS | RIVALS)[part](flags.tiny):
+            for name, measure in parts[part](flags.tiny):
                 record = {"name": name, "system": ours if part in PARTS else part}
                 try:
                     record |= {key: float(f"{x:.4g}") for key, x in measure().items()}

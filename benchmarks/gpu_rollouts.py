@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from benchmarks.gpu_common import QWEN_1_7B, TINY, Figures, Measurements, seconds
-from jax_spec import Engine, SamplingParams, kernels
+from jax_spec import Engine, SamplingParams
 from jax_spec.kernels.cache import split_heads
 from jax_spec.models import Config, Decoder, Params, random_params
 from jax_spec.models.layer import norm, run_layer
@@ -54,14 +54,14 @@ def _workload(tiny: bool) -> Workload:
     return Workload(TINY, 2, 2, 3, 8, 1) if tiny else Workload(QWEN_1_7B, 64, 8, 128, 512, 256)
 
 
-def _engine(work: Workload) -> Figures:
+def _engine(work: Workload, experimental: bool) -> Figures:
     """Without a drafter: on random weights, drafts would be neither right nor wrong by merit."""
     params = random_params(work.config, jax.random.key(0))
     engine = Engine(
         work.config,
         params,
         draft=None,
-        experimental_kernels=kernels.is_experimental(),
+        experimental_kernels=experimental,
         max_len=work.max_len,
         slots=work.slots,
         token_budget=work.slots,
@@ -127,8 +127,8 @@ def _dense(work: Workload) -> Figures:
     )
 
 
-def measurements(tiny: bool) -> Measurements:
-    yield str(work := _workload(tiny)), lambda: _engine(work)
+def measurements(tiny: bool, experimental: bool = False) -> Measurements:
+    yield str(work := _workload(tiny)), lambda: _engine(work, experimental)
 
 
 def rivals(tiny: bool) -> Measurements:

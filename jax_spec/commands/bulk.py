@@ -80,9 +80,8 @@ def _tasks(job: Job, engine: Engine, path: Path, skip: int = 0) -> Iterator[Task
                 )
             tokens = engine.encode(job.prompt(engine, line.prompt))
             params = job.params(engine, line.settings)
-            if (
-                "seed" in job.settings and "seed" not in line.settings
-            ):  # equal prompts must not repeat each other
+            # Equal prompts must not repeat each other.
+            if "seed" in job.settings and "seed" not in line.settings:
                 params = replace(params, seed=(job.settings["seed"] + (index << 32)) % 2**64)
             engine.check(tokens, params)
         identity = json.dumps([changes_tokens, line.record], sort_keys=True).encode()
@@ -136,9 +135,8 @@ def _finished(engine: Engine, tasks: Iterator[Task]) -> Iterator[tuple[Task, Req
 
 
 def run(job: Job, prompts: Path, output: Path) -> None:
-    collections.deque(
-        prompt_file.read(prompts), 0
-    )  # a malformed line is refused before the download
+    for _ in prompt_file.read(prompts):  # a malformed line is refused before the download
+        pass
     engine = job.load()
     total = sum(1 for _ in _tasks(job, engine, prompts))  # and any other bad line before any work
     with output.open("a+b") as file, progress_bar() as bar:
@@ -152,11 +150,8 @@ def run(job: Job, prompts: Path, output: Path) -> None:
         progress = bar.add_task("Generating", total=total, completed=done, note="")
         start, tokens, steps = time.perf_counter(), 0, 0
         for task, request in _finished(engine, _tasks(job, engine, prompts, done)):
-            file.write(
-                b"".join(
-                    itertools.starmap(task.output, list(enumerate(request.completions))[written:])
-                )
-            )
+            samples = list(enumerate(request.completions))[written:]
+            file.write(b"".join(task.output(sample, out) for sample, out in samples))
             file.flush()
             written = 0
             tokens += sum(len(out.token_ids) for out in request.completions)

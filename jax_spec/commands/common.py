@@ -57,9 +57,7 @@ class Job:
 
     def load(self) -> Engine:
         checkpoint.read_config(self.model)
-        folder = checkpoint.locate(
-            self.model, checkpoint.WEIGHTS
-        )  # shows the hub's own progress bars
+        folder = checkpoint.locate(self.model, checkpoint.WEIGHTS)  # with the hub's progress bars
         with stderr.status("Loading"):
             return Engine.from_pretrained(folder, **self.options)
 

@@ -44,9 +44,8 @@ def first_pass(verdict: Verdict) -> tuple[Batch, Int32[Array, " rows"]]:
     offsets = jnp.where(
         offsets < n_chunk, offsets, n_chunk + verdict.emitted.path[batch.seq, offsets - n_chunk]
     )
-    return replace(
-        batch, tokens=jnp.maximum(verdict.decode.read(slots, batch.positions + 1), 0)
-    ), starts + offsets
+    following = jnp.maximum(verdict.decode.read(slots, batch.positions + 1), 0)
+    return replace(batch, tokens=following), starts + offsets
 
 
 @pytree

@@ -79,17 +79,14 @@ def load(
         lookup, levels, width, children = False, shape.depth, shape.width, max(shape.top_ks)
     if not all(type(size) is int and 1 <= size <= MAX_NODES for size in (levels, width, children)):
         raise ValueError(f"levels, width and children must be integers from 1 to {MAX_NODES}")
-    growth = {
+    options: dict[str, Any] = {
         "lookup": Lookup() if lookup else None,
         "choices": shape,
         "levels": levels,
         "width": width,
         "children": children,
     }
-    options: dict[str, Any] = growth
-    positions = (
-        max_len or target.max_positions
-    ) + levels  # past the drafter's own limit if need be
+    positions = (max_len or target.max_positions) + levels  # past its own limit if need be
 
     folder = checkpoint.locate(source, checkpoint.SETTINGS)
     json, found = checkpoint.read_json(folder / "config.json", required=True), _read_tensors(source)

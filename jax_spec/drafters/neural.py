@@ -52,9 +52,8 @@ class NeuralState:
         held = self.held.at[only(fresh >= 0, rows), entries].set(
             fresh, mode="drop", wrap_negative_indices=False
         )
-        return replace(self, workspace=workspace, held=held), only(
-            rows >= 0, jnp.maximum(before, fresh)
-        )
+        claimed = only(rows >= 0, jnp.maximum(before, fresh))
+        return replace(self, workspace=workspace, held=held), claimed
 
 
 @pytree
@@ -132,9 +131,8 @@ class Neural(Growing):
         copied, covered = None, jnp.zeros_like(frontier.probs)
         if self.lookup and state.lookup:
             _, copied = self.lookup.expand(state.lookup, context, frontier)
-            covered = context.calibration.correct(copied, context.decode, context.slots).probs.max(
-                -1
-            )
+            believed = context.calibration.correct(copied, context.decode, context.slots)
+            covered = believed.probs.max(-1)
         gains = jnp.maximum(YIELD * self.prospects(frontier, covered) - frontier.bar[:, None], 0)
         # Drawn children must not decide whether their elders get children: that would bias them.
         pays = context.sizes.sampled | (gains.sum() >= context.prices.draft_pass)

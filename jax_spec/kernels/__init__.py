@@ -6,7 +6,6 @@ from jax_spec.kernels.native import (
     experimental,
     instruction_set,
     instruction_sets,
-    is_experimental,
     on_cpu_path,
 )
 
@@ -16,6 +15,5 @@ __all__ = [
     "experimental",
     "instruction_set",
     "instruction_sets",
-    "is_experimental",
     "on_cpu_path",
 ]

@@ -48,10 +48,6 @@ def experimental(enabled: bool = True) -> contextlib.AbstractContextManager[None
     return _experimental(enabled)
 
 
-def is_experimental() -> bool:
-    return _experimental.value
-
-
 def on_cpu_path() -> bool:
     """Whether to build for the CPU's kernels, whose cost follows the live rows."""
     return jax.default_backend() == "cpu" and not _as_accelerator.value

@@ -112,9 +112,8 @@ class Decoder(Model):
         logits = linear(self.output, normed, live, scale=config.logit_scale, cap=config.logit_cap)
         if config.tensor_axis is None:
             return logits
-        return lax.all_gather(logits, config.tensor_axis, axis=1, tiled=True)[
-            :, : config.vocab_size
-        ]
+        whole = lax.all_gather(logits, config.tensor_axis, axis=1, tiled=True)
+        return whole[:, : config.vocab_size]
 
     def init_cache(self, layout: Layout) -> KVCache:
         config = self.config

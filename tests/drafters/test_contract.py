@@ -58,9 +58,7 @@ def engine(request, folders):
 
 
 def test_it_drafts_and_the_output_is_plain_decodings(engine, expected):
-    exact = slice(
-        None, None, 2 if engine._core.runner.shape.rule.reweigh else 1
-    )  # greedy is, under any rule
+    exact = slice(None, None, 2 if engine.options.rule.reweigh else 1)  # greedy is, under any rule
     for _ in "cold", "with cached prefixes":
         assert exactly(engine.generate(PROMPTS, PARAMS))[exact] == expected[exact]
     assert engine.stats.drafted[3, 1:3].all()  # from its network, at depths 1 and 2
@@ -85,6 +83,24 @@ def test_its_state_keeps_its_types_and_leaks_no_slot(engine, rng):
     assert jax.tree.map(jax.typeof, state) == before
     state.draft.workspace.check()
     assert state.draft.workspace.available == len(state.draft.workspace.counts)
+
+
+def test_a_cached_prefix_leaves_a_head_the_state_of_a_cold_run(engine):
+    """A head caches each position with the token after it, where these prompts first differ."""
+
+    def head_state(*earlier):
+        engine.sleep()
+        engine.generate(earlier, SamplingParams(max_tokens=1))
+        request = engine.add([*range(32), 5, 6], PARAMS[0])
+        while not request.completions[0].token_ids:
+            engine.step()
+        draft, [slot] = engine._core.runner.state.draft, request.jobs[0].slots
+        engine.cancel(request)
+        return np.asarray(draft.workspace.gather_hidden(draft.held[slot, :1]))
+
+    before = engine.stats.cached_tokens
+    np.testing.assert_array_equal(head_state([*range(32), 9, 9]), head_state())
+    assert engine.stats.cached_tokens == before + 16
 
 
 def test_the_target_drafting_for_itself_is_nearly_always_right(folder):

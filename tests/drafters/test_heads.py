@@ -1,6 +1,7 @@
 """Each head drafts what its NumPy twin does. A lossless verifier would hide any wrong wiring."""
 
 import functools
+import json
 import os
 import pickle
 import zipfile
@@ -97,6 +98,19 @@ def test_a_head_equals_its_numpy_twin_after_chunks_and_accepted_paths(name, tmp_
                 expected[tree.tokens[node]], abs=1e-3
             )
         assert max(map(len, drafted.values())) == 3
+
+
+def test_shards_of_pickles_give_the_same_head(tmp_path):
+    config, folder = target()[0], LAYOUTS["eagle"].write(tmp_path / "head")
+    whole, tensors = drafters.load(folder, config), read_pickled(folder / "pytorch_model.bin")
+    (folder / "pytorch_model.bin").unlink()
+    shards = {name: f"part-{i % 2}.bin" for i, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        torch_save(
+            {name: x for name, x in tensors.items() if shards[name] == shard}, folder / shard
+        )
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+    jax.tree.map(np.testing.assert_array_equal, drafters.load(folder, config), whole)
 
 
 def test_pickled_code_never_runs(tmp_path):
