@@ -99,7 +99,7 @@ def measurements(tiny: bool) -> Measurements:
     def target_pass() -> Figures:
         state = start(hollow, forced)
         schedule = jax.jit(speculate.schedule, static_argnums=3)
-        batch, _ = schedule(hollow, state, slots, nodes, speculate.survey(state, slots))
+        batch, _ = schedule(hollow, state, slots, nodes)
         assert batch.live_rows == nodes
         forward = jax.jit(Decoder.forward, donate_argnums=1)
         return {"ms": milliseconds(lambda c: forward(model, c[0], batch), (state.cache,), calls)}

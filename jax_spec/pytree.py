@@ -46,4 +46,5 @@ def only(wanted: Bool[Array, "..."], slots: Int[Array, "..."]) -> Int[Array, "..
 
 
 def nbytes(tree: Any) -> int:
+    """The size of all leaves together."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -8,9 +8,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec import decode, ragged, verify
-from jax_spec.drafters import Context, Costs, Drafter, Sizes, Verdict
+from jax_spec.drafters import Context, Costs, Drafter, NoDraft, Sizes, Verdict
 from jax_spec.drafters.calibration import Calibration
-from jax_spec.drafters.pricing import FRESH_GAIN, LIKELY_ANSWER, Market, Prices
+from jax_spec.drafters.pricing import FIRST_GAIN, LIKELY_ANSWER, Market, Prices
 from jax_spec.models import Model
 from jax_spec.pytree import only, pick, put, pytree, static, take
 from jax_spec.ragged import BLOCK, Batch, Layout, Sequences
@@ -62,10 +62,9 @@ def step(
     """
     slots = jnp.arange(len(state.seen), dtype=jnp.int32) if slots is None else jnp.asarray(slots)
     rows = rows or len(slots) * max(state.sizes.tree_size, 4)
-    market = survey(state, slots, costs)
-    prices = market.prices(state.sizes.tree_size)
+    market = _market(state, slots, costs)
 
-    batch, trees = schedule(model, state, slots, rows, market, drafter.prompt_gain)
+    batch, trees = schedule(model, state, slots, rows, drafter, market)
     cache, output = model.forward(state.cache, batch, drafter.taps)
 
     sequences, sound = batch.sequences, jnp.logical_not(output.failed)
@@ -88,15 +87,18 @@ def step(
         cache=model.commit(cache, batch, emitted.path),
         seen=put(state.seen, moved, sequences.roots + emitted.count),
         calibration=state.calibration.learn(trees.tree, emitted, text, slots),
-        gain=_next_gain(market, prices, sequences, trees, emitted),
         failed=state.failed | output.failed,
     )
 
-    context = _context(model, state, moved, rows, prices)
-    draft = drafter.commit(state.draft, Verdict(text, batch, output, trees.tree, emitted), context)
+    context = _context(model, state, moved, rows, market.prices(state.sizes.tree_size, rows))
+    verdict = Verdict(text, batch, output, trees.tree, emitted)
+    draft = drafter.commit(state.draft, verdict, context)
     draft, tree = drafter.propose(drafter.reset(draft, only(context.slots < 0, moved)), context)
     state = replace(
-        state, draft=draft, trees=state.trees.unpack(moved, tree, state.sizes.vocab_size)
+        state,
+        draft=draft,
+        trees=state.trees.unpack(moved, tree, state.sizes.vocab_size),
+        gain=_next_gain(market, drafter, verdict, context, draft),
     )
     return state, Info(emitted, *_tally(verified, emitted), output.expert_counts)
 
@@ -160,7 +162,7 @@ def init(
         trees=TreeBuffers.init(slots, tree_size),
         draft=drafter.init(sizes),
         calibration=Calibration.init(),
-        gain=jnp.float32(1),
+        gain=jnp.float32(FIRST_GAIN),
         failed=jnp.bool_(False),
     )
 
@@ -189,13 +191,8 @@ def admit(drafter: Drafter, state: State, slots: Slots, requests: decode.Request
 def rewind(drafter: Drafter, state: State, slots: Slots, seen: Int32[Array, " n"] | int) -> State:
     """Declare that the cache holds just `seen` tokens of these slots, and drop their drafts."""
     trees = put(state.trees, slots, TreeBuffers.init(1, state.sizes.tree_size))
-    return replace(
-        state,
-        seen=put(state.seen, slots, seen),
-        trees=trees,
-        draft=drafter.reset(state.draft, slots),
-        gain=jnp.maximum(state.gain, FRESH_GAIN),
-    )
+    draft = drafter.reset(state.draft, slots)
+    return replace(state, seen=put(state.seen, slots, seen), trees=trees, draft=draft)
 
 
 def _room(state: State, slots: Slots) -> Int32[Array, " n"]:
@@ -205,20 +202,22 @@ def _room(state: State, slots: Slots) -> Int32[Array, " n"]:
     )
 
 
-def survey(state: State, slots: Slots, costs: Costs | None = None) -> Market:
-    """What things cost for the requests that run in these slots."""
+def _market(state: State, slots: Slots, costs: Costs | None) -> Market:
     if costs is None or state.rule.reads_children:
-        costs = Costs.flat(costs.logit_row) if costs else Costs.flat()
-    running = state.decode.running(slots) >= 0
-    count = jnp.maximum(running.sum(), 1)
-    context = jnp.where(running, take(state.decode.lengths, slots), 0).sum() / count
-    return Market(costs, count, context, state.gain)
+        costs = Costs.flat(prompt_logits=costs is None or costs.logit_row is not None)
+    return Market.of(costs, state.decode, slots, state.gain)
 
 
 def schedule(
-    model: Model, state: State, slots: Slots, rows: int, market: Market, prompt_gain: float = 0.0
+    model: Model,
+    state: State,
+    slots: Slots,
+    rows: int,
+    drafter: Drafter | None = None,
+    market: Market | None = None,
 ) -> tuple[Batch, TreeBuffers]:
     """Lay out one pass: a row for each running request, then prompt chunks, then drafts."""
+    drafter, market = drafter or NoDraft(), market or _market(state, slots, None)
     text, seen, nodes = state.decode, take(state.seen, slots), state.sizes.tree_size
     unread = jnp.where(text.running(slots) >= 0, take(text.lengths, slots) - seen, 0)
     room = jnp.minimum(_room(state, slots) - seen, model.max_chunk or rows)
@@ -228,14 +227,15 @@ def schedule(
     trees, remaining = state.trees.pack(slots, at_root & (unread == 1)), take(text.remaining, slots)
     usable = (trees.tree.parents >= 0) & (jnp.arange(nodes) < room[:, None])
     probs = jnp.where(usable & (trees.offsets < remaining[:, None]), trees.tree.probs, 0)[:, 1:]
-    seconds = market.step(jnp.arange(rows + 1)) + market.drafting(_passes(trees))
+    seconds = market.step(jnp.arange(rows + 1)) + market.drafting(drafter.passes(state.draft))
     n_nodes = at_root + ragged.worthwhile_drafts(probs, granted.sum(), seconds, rows)
 
     n_chunk, n_logits, logit_rows = granted - at_root, n_nodes, min(rows, len(slots) * nodes)
-    if prompt_gain and market.costs.logit_row is not None:
+    if drafter.prompt_gain and market.costs.logit_row is not None:
         # The drafter sees logits for as much of the prompt's end as the answer will repay.
-        saved = prompt_gain * jnp.minimum(remaining, LIKELY_ANSWER) * market.plain / market.requests
-        wanted = saved * (1 - market.prices(nodes).floor) ** 2 / market.costs.logit_row
+        answer = jnp.minimum(remaining, LIKELY_ANSWER) * market.plain / market.requests
+        saved = answer * drafter.prompt_gain * market.prices(nodes, rows).cheapness
+        wanted = saved / market.costs.logit_row
         n_logits += jnp.clip(wanted - (unread - granted), 0, n_chunk).astype(jnp.int32)
         logit_rows = rows
 
@@ -246,25 +246,15 @@ def schedule(
     return batch, trees
 
 
-def _passes(trees: TreeBuffers) -> Int32[Array, ""]:
-    """About how often a drafter's network ran to make these trees."""
-    tree = trees.tree
-    return jnp.where(
-        (tree.parents >= 0) & (tree.sources & Source.MODEL > 0), trees.offsets, 0
-    ).max()
-
-
 def _next_gain(
-    market: Market,
-    prices: Prices,
-    sequences: Sequences,
-    trees: TreeBuffers,
-    emitted: decode.Emitted,
+    market: Market, drafter: Drafter, verdict: Verdict, context: Context, draft: Any
 ) -> Float32[Array, ""]:
+    sequences, counts = verdict.batch.sequences, verdict.emitted.count
     rows, drafts = sequences.n_tokens.sum(), jnp.maximum(sequences.n_nodes - 1, 0).sum()
-    extra = market.step(rows) - market.step(rows - drafts)
-    extra += jnp.where(prices.active & emitted.count.any(), market.drafting(_passes(trees)), 0)
-    return market.next_gain(jnp.maximum(emitted.count - 1, 0).sum(), extra)
+    extra_time = market.step(rows) - market.step(rows - drafts)
+    extra_time += context.prices.active * market.drafting(drafter.passes(draft))
+    fresh = (counts > 0) & (take(verdict.decode.generated, sequences.slots) == counts)
+    return market.next_gain(counts, fresh.sum(), extra_time)
 
 
 def _context(model: Model, state: State, slots: Slots, rows: int, prices: Prices) -> Context:

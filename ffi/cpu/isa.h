@@ -40,8 +40,9 @@ struct Kernels {
                 Out<int32_t, 2> tokens);
   void (*choose_experts)(In<float, 2> logits, int32_t live_rows, int32_t k, bool renormalize,
                          Out<int32_t, 2> chosen, Out<float, 2> gates);
-  void (*grouped_linear)(In<float, 3> x, In<void, 5> panels, In<int32_t, 2> groups,
-                         int32_t live_rows, int32_t features, Gate gate, Out<float, 3> y);
+  void (*grouped_linear)(In<float, 3> x, In<void, 5> panels, In<float, 2> units,
+                         In<int32_t, 4> strays, In<int32_t, 2> groups, int32_t live_rows,
+                         int32_t features, Gate gate, Out<float, 3> y);
   void (*mix_experts)(In<float, 3> outputs, In<float, 2> gates, In<float, 2> residual,
                       int32_t live_rows, float scale, Out<float, 2> y);
   void (*read_memory)(In<uint32_t, 2> words, int32_t streams, Out<uint32_t, 1> checksums);

@@ -133,9 +133,11 @@ def cases() -> Iterator[Case]:
     yield Case(linear.embed, (*matrix, below(70, n), count), {"features": 48})
     yield Case(norm.rms_norm, (normal(n, 48), normal(48), rows, None, count), {"eps": 1e-6})
 
-    groups, stacked = below(2, n, 3), jnp.stack([panels, -panels])
+    groups, stacked = below(2, n, 3), jax.vmap(slim.slim)(jnp.stack([panels, -panels]))[:3]
     yield Case(experts.choose_experts, (normal(n, 9), count), {"k": 3, "renormalize": True})
-    yield Case(experts.grouped_linear, (normal(n, 3, 48), stacked, groups, count), {"features": 70})
+    yield Case(
+        experts.grouped_linear, (normal(n, 3, 48), *stacked, groups, count), {"features": 70}
+    )
     yield Case(experts.mix_experts, (normal(n, 3, 48), normal(n, 3), None, count), {"scale": 1.0})
 
     history = ids, rows, lengths, lengths // 3, cycle(1, 1.5), cycle(0, 0, 0.5), cycle(0.25), rows

@@ -27,7 +27,7 @@ def run(flags: Mapping[str, Any], path: Path, output: Path) -> None:
     engine, prompts = job.load(), []
     for line in lines:
         with prompt_file.naming(path, line.number):
-            prompts.append(engine.encode(job.prompt(engine, line.prompt)))
+            prompts.append(job.prompt(engine, line.prompt))
             engine.check(prompts[-1])
     with progress_bar() as bar:
         tasks = {}

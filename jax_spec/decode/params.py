@@ -2,7 +2,7 @@
 
 import numbers
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from jax_spec.kernels.penalties import MAX_NGRAM
 MAX_SAMPLES = 4096
 MAX_STOP_STRINGS = 256
 MAX_WORD = 1024  # characters or tokens in a stop string, a stop word or a bad word
-MAX_ENTRIES = 2**18  # of any list, whatever the `Limits`, so that checking it is quick
+MAX_ENTRIES = 2**18  # in a list with its inner ones, so that checking it is quick
 GREEDY_BELOW = 1e-5
 
 
@@ -130,6 +130,11 @@ def _is_word(x: Any) -> bool:
     return isinstance(x, list | tuple | range) and 0 < len(x) <= MAX_WORD and _TOKENS[1](x)
 
 
+def _words(expected: str, holds: Callable[[Any], bool]) -> Rule:
+    is_list, each = _list_of("", lambda word: isinstance(word, Sized)), _list_of(expected, holds)
+    return each[0], lambda x: is_list[1](x) and sum(map(len, x)) <= MAX_ENTRIES and each[1](x)
+
+
 def _copy_words(words: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(word if isinstance(word, str) else tuple(word) for word in words)
 
@@ -159,7 +164,7 @@ _RULES: dict[str, Rule] = {
         MAX_STOP_STRINGS,
     ),
     "stop_token_ids": _TOKENS,
-    "stop_words": _list_of(f"lists of 1 to {MAX_WORD} token ids", _is_word),
+    "stop_words": _words(f"lists of 1 to {MAX_WORD} token ids", _is_word),
     "ignore_eos": _one_of(True, False),
     "logit_bias": (
         "a dict from token ids to numbers up to 1e30",
@@ -168,7 +173,7 @@ _RULES: dict[str, Rule] = {
     "repetition_penalty": _real("a number from 1e-30 to 1e30", lambda x: 1e-30 <= x <= 1e30),
     "presence_penalty": _FINITE,
     "frequency_penalty": _FINITE,
-    "bad_words": _list_of(
+    "bad_words": _words(
         f"lists of token ids or strings of 1 to {MAX_WORD} characters",
         lambda x: len(x) <= MAX_WORD and bool(x.strip()) if isinstance(x, str) else _is_word(x),
     ),

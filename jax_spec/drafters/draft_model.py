@@ -15,6 +15,8 @@ from jax_spec.models import Decoder, Model
 from jax_spec.pytree import only, put, pytree, take
 from jax_spec.tree import Frontier, Tree
 
+BEST_SAVING = 0.5  # of an answer's time, if neither rows nor passes cost anything
+
 
 @pytree
 class Progress:
@@ -67,9 +69,10 @@ class DraftModel(Neural):
         # Reading the text so far must be repaid by the tokens that are still to come.
         prices, lag = context.prices, jnp.maximum(roots - seen - context.sizes.tree_size, 0)
         to_come = jnp.minimum(take(text.remaining, slots), LIKELY_ANSWER)
-        saved = to_come * (1 - prices.floor - prices.draft_pass / context.ready.sum().clip(1)) / 2
+        margin = 1 - prices.floors[:2].max() - prices.draft_pass / context.ready.sum().clip(1)
+        saved = to_come * BEST_SAVING * margin
         affordable = context.sizes.sampled | (lag * prices.draft_token <= jnp.maximum(saved, 0))
-        reading = (frontier.level == 0) & (slots >= 0) & ~context.ready & (prices.floor < 0.5)
+        reading = (frontier.level == 0) & (slots >= 0) & ~context.ready & (prices.cheapness > 0)
         end = roots + jnp.where(wanted, frontier.entries[-1] + 1, 0)
         unread = jnp.where((wanted | reading) & affordable, jnp.maximum(end - seen, 0), 0)
 

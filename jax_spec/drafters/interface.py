@@ -114,6 +114,10 @@ class Drafter(Protocol):
     def propose(self, state: Any, context: Context) -> tuple[Any, Tree]:
         """One tree per row. Nodes past `context.sizes.tree_size` are dropped."""
 
+    def passes(self, state: Any) -> Int32[Array, ""] | int:
+        """How often the last `propose` ran the network."""
+        return 0
+
     def workspace(self, state: Any) -> Workspace | None:
         """Where the distributions that a tree's `drawn_from` names are kept."""
         return None

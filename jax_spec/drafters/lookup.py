@@ -34,7 +34,6 @@ COPY_ODDS = {"x": 0.13, "xx": 1.3, "xxxx": 6.0, "xxxxxxxx": 8.0}
 RECYCLED_ODDS = {"": 0.22, "xx_": 0.38, "x": 2.8, "xx": 2.3}  # times the token's probability
 SUCCESSORS = 6
 NEWEST_SHARE = 0.35  # of an entry, when the target predicts after the same pattern again
-DEAR = 0.5  # recycled guesses are seldom even odds, so where a row costs more, none are kept
 
 
 @pytree
@@ -102,7 +101,7 @@ def _index(state: LookupState, verdict: Verdict, context: Context) -> LookupStat
 
 def _recycle(table: Successors, verdict: Verdict, context: Context) -> Successors:
     batch, vocab = verdict.batch, verdict.decode.limits.vocab_size
-    live = jnp.where(context.prices.floor < DEAR, batch.live_logits, 0)
+    live = jnp.where(context.prices.cheapness > 0, batch.live_logits, 0)
 
     def enter(table: Successors, indices: Array) -> Successors:
         rows = jnp.where(indices < live, indices, -1)

@@ -1,5 +1,6 @@
 """What draft models and heads share: logits as candidates, their workspace rows, and lookup."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +35,7 @@ class NeuralState:
     held: Int32[Array, "slots entries"]  # the workspace slot of each entry of the working tree
     lookup: Any  # its state, or None
     own: Any
+    passes: Int32[Array, ""]  # of the network, for the present trees
 
     def release(self, slots: Int32[Array, " n"]) -> "NeuralState":
         workspace = self.workspace.free(only(slots[:, None] >= 0, take(self.held, slots)))
@@ -99,10 +101,14 @@ class Neural(Growing):
             jnp.full((slots, self.entries), -1, jnp.int32),
             self.lookup and self.lookup.init(sizes),
             own,
+            jnp.int32(0),
         )
 
     def workspace(self, state: NeuralState) -> Workspace:
         return state.workspace
+
+    def passes(self, state: NeuralState) -> Int32[Array, ""]:
+        return state.passes
 
     def reset(self, state: NeuralState, slots: Int32[Array, " n"]) -> NeuralState:
         return replace(
@@ -111,7 +117,7 @@ class Neural(Growing):
 
     def commit(self, state: NeuralState, verdict: Verdict, context: Context) -> NeuralState:
         lookup = self.lookup and self.lookup.commit(state.lookup, verdict, context)
-        return replace(state.release(context.slots), lookup=lookup)
+        return replace(state.release(context.slots), lookup=lookup, passes=jnp.int32(0))
 
     def predict(
         self, state: NeuralState, context: Context, frontier: Frontier, wanted: Bool[Array, " n"]
@@ -139,18 +145,32 @@ class Neural(Growing):
         wanted = pays & (frontier.level < self.levels) & (frontier.probs[:, 0] > 0)
         last_row = take(context.decode.lengths, context.slots) - 1 + frontier.entries[-1]
         wanted &= find_cells(context.tables, last_row[:, None])[:, 0] >= 0
+
+        def consult(state: NeuralState) -> tuple[NeuralState, Candidates]:
+            state, found = self._consult(state, context, frontier, wanted)
+            return replace(state, passes=state.passes + wanted.any()), found
+
+        def skip(state: NeuralState) -> tuple[NeuralState, Candidates]:
+            tokens = jnp.full((*frontier.probs.shape, self.children), -1, jnp.int32)
+            return state, Candidates.of(tokens, jnp.zeros(tokens.shape), Source.MODEL)
+
+        # At the root, a network may have text to catch up on even if it drafts nothing.
+        state, found = lax.cond(wanted.any() | (frontier.level == 0), consult, skip, state)
+        if copied is None:
+            return state, found
+        return state, found.beside(copied) if context.sizes.sampled else merge(found, copied)
+
+    def _consult(
+        self, state: NeuralState, context: Context, frontier: Frontier, wanted: Bool[Array, " n"]
+    ) -> tuple[NeuralState, Candidates]:
         state, logits, rows = self.predict(state, context, frontier, wanted)
         rows = only(wanted[:, None] & (frontier.probs > 0), rows)
-
-        found = self._likeliest(context, frontier, logits, rows)
+        best = self._likeliest(context, frontier, logits, rows)
         if not context.sizes.sampled:
-            return state, merge(found, copied) if copied else found
+            return state, best
         state, drawn = self._draw(state, context, frontier, logits, rows)
         greedy = take(context.decode.settings.temperature, context.slots) < GREEDY_BELOW
-        found = jax.tree.map(
-            lambda best, drawn: jnp.where(greedy[:, None, None], best, drawn), found, drawn
-        )
-        return state, found.beside(copied) if copied else found
+        return state, jax.tree.map(functools.partial(jnp.where, greedy[:, None, None]), best, drawn)
 
     def _columns(self, context: Context, logits: Logits) -> int:
         return min(logits.shape[1], context.sizes.vocab_size)

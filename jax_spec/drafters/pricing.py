@@ -4,15 +4,21 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
+from jax_spec import decode
 from jax_spec.pytree import pytree, take
 
 Scalar = Float32[Array, ""]
 
-HOPELESS = 0.7  # where a row costs this share of a token, even building a tree does not pay
+DEAR = 0.5  # where a row costs this share of a token, only sure copies pay, and nothing is invested
+HOPELESS = 0.7  # and at this share, not even building a tree
 LIKELY_ANSWER = 256  # tokens that an investment may count on, however many a request allows
-FRESH_GAIN = 0.15  # the least that drafting is credited with when a request arrives
+DRAFT_ROWS = 4  # for each request, in a typical pass of a drafter's network
+PACE_PER_GAIN = 0.6  # the gain is per step, and steps that draft are longer
+
+FIRST_GAIN = 0.3
 FORGETTING = 0.1
-CURIOSITY = 0.001  # a tenth of the share of time that goes to retrying a drafter that loses
+CURIOSITY = 0.001  # a drafter that loses is retried at a cost of CURIOSITY / FORGETTING of the time
+FRESH_CREDIT = 0.03  # a new request may be easier than the last
 
 
 @pytree
@@ -39,9 +45,11 @@ class Costs:
     logit_row: Scalar | float | None  # logits for one token of a prompt; None forbids them
 
     @classmethod
-    def flat(cls, logit_row: Scalar | float | None = 0.01) -> "Costs":
+    def flat(cls, prompt_logits: bool = True) -> "Costs":
         """Each step takes 1 and drafting is free, so trees are as large as they may be."""
-        return cls(PassCost(jnp.ones(1)), PassCost(jnp.zeros(1)), 0.0, logit_row)
+        return cls(
+            PassCost(jnp.ones(1)), PassCost(jnp.zeros(1)), 0.0, 0.01 if prompt_logits else None
+        )
 
 
 @pytree
@@ -49,14 +57,10 @@ class Prices:
     """What one step's requests would emit, all together, in the time that each thing takes."""
 
     active: Bool[Array, ""]  # whether to draft at all
+    cheapness: Scalar  # from 1 where rows are free, to 0 where they are `DEAR` or drafting rests
     floors: Float32[Array, " nodes"]  # the chance that each node of a tree needs to repay its row
     draft_pass: Scalar
     draft_token: Scalar  # for the drafter's network to read one token of a prompt
-
-    @property
-    def floor(self) -> Scalar:
-        """That of the first draft. It is 1 while drafting rests."""
-        return jnp.where(self.active, self.floors[min(1, len(self.floors) - 1)], 1)
 
 
 @pytree
@@ -67,6 +71,17 @@ class Market:
     requests: Int32[Array, ""]  # at least 1
     context: Scalar  # their mean length
     gain: Scalar  # recent tokens per request and step, net of all that drafting cost
+
+    @classmethod
+    def of(
+        cls, costs: Costs, text: decode.State, slots: Int32[Array, " n"], gain: Scalar
+    ) -> "Market":
+        """For the requests that run in these slots."""
+        running = text.running(slots) >= 0
+        count = jnp.maximum(running.sum(), 1)
+        return cls(
+            costs, count, jnp.where(running, take(text.lengths, slots), 0).sum() / count, gain
+        )
 
     def step(self, rows: Array) -> Float32[Array, "..."]:
         """The time of a target pass with this many rows."""
@@ -79,21 +94,28 @@ class Market:
 
     def drafting(self, passes: Array | int) -> Scalar:
         """The time to build all trees, with this many passes of the drafter's network."""
-        one = self.costs.draft(4 * self.requests, self.requests, self.context)
+        one = self.costs.draft(DRAFT_ROWS * self.requests, self.requests, self.context)
         return self.costs.building + passes * one
 
-    def prices(self, nodes: int) -> Prices:
-        """For trees of up to `nodes` nodes."""
-        pace = (1 + 0.6 * jnp.maximum(self.gain, 0)) / self.plain  # of each request
+    def prices(self, nodes: int, rows: int) -> Prices:
+        """For trees of up to `nodes` nodes, in a step that has room for `rows`."""
+        pace = (1 + PACE_PER_GAIN * jnp.maximum(self.gain, 0)) / self.plain  # of each request
         steps = self.step(self.requests * jnp.arange(1, nodes + 1))
         floors = lax.cummax(pace * jnp.diff(steps, prepend=steps[:1]))
         draft, everyone = self.costs.draft, pace * self.requests
         per_token = draft.by_rows[-1] / len(draft.by_rows) + self.context / 2 * draft.per_score
-        active = (self.gain >= 0) & (floors[:2].max() < HOPELESS)
+        active = (self.gain >= 0) & (floors[:2].max() < HOPELESS) & (self.requests < rows)
+        cheapness = active * jnp.maximum(1 - floors[:2].max() / DEAR, 0)
         one_pass = self.drafting(1) - self.drafting(0)
-        return Prices(active, floors, everyone * one_pass, everyone * per_token)
+        return Prices(active, cheapness, floors, everyone * one_pass, everyone * per_token)
 
-    def next_gain(self, accepted: Array, extra_time: Scalar) -> Scalar:
-        """A running mean. Below 0 drafting rests, and the gain creeps up until the next try."""
-        net = accepted / self.requests - extra_time / self.plain
-        return self.gain + FORGETTING * (net - jnp.maximum(self.gain, 0)) + CURIOSITY
+    def next_gain(
+        self, counts: Int32[Array, " n"], fresh: Int32[Array, ""], extra_time: Scalar
+    ) -> Scalar:
+        """After a step that emitted `counts` tokens, `fresh` of them the first of an answer.
+
+        A running mean. Below 0 drafting rests, and the gain creeps up until the next try.
+        """
+        net = jnp.maximum(counts - 1, 0).sum() / self.requests - extra_time / self.plain
+        change = FORGETTING * (net - jnp.maximum(self.gain, 0)) + CURIOSITY
+        return self.gain + counts.any() * change + FRESH_CREDIT * fresh / self.requests

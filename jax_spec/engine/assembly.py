@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from jax_spec import decode, speculate
+from jax_spec import decode, kernels, speculate
 from jax_spec.drafters import Costs
 from jax_spec.engine import capacity, costs
 from jax_spec.engine.blocks import BlockPool
@@ -66,7 +66,8 @@ def assemble(config: Config, params: Params, tokenizer: Tokenizer | None, option
     table = Costs.flat()
     if drafter.max_depth and not pinned:
         table = costs.measure(devices, config, weights, options.token_budget)
-    if axes and axes.tensor:  # every step would gather all the rows of logits that it has room for
+    # There, a step would pay for all the rows of logits that it has room for.
+    if (axes and axes.tensor) or not kernels.on_cpu_path():
         table = replace(table, logit_row=None)
     weights = replace(weights, costs=devices.share(jax.tree.map(jnp.float32, table)))
 

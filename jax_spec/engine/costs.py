@@ -24,47 +24,59 @@ from jax_spec.kernels.native import cpu
 from jax_spec.models import Config, Decoder
 from jax_spec.pytree import nbytes
 
-ROWS = np.array([1, 3, 6, 9, 12, 16, 24, 40])  # among them, where a tile of each CPU is full
+CPU_ROWS = (1, 3, 6, 9, 12, 16, 24, 40)  # among them, where a tile of each CPU is full
+ACCELERATOR_ROWS = (4, 16, 64, 256)  # the runner's shapes, since padding costs as much as a row
 SECONDS = 1.5  # spent on each network, unless two rounds take longer
 BUILDING_SECONDS = 5e-4
 # How much slower than the GEMM attention streams bytes, and how much slower it multiplies.
 KEY_SLOWDOWN, SCORE_SLOWDOWN = 1.3, 2.0
 
 
+def _timed_rows() -> tuple[int, ...]:
+    return CPU_ROWS if kernels.on_cpu_path() else ACCELERATOR_ROWS
+
+
 def _time_passes(devices: OneDevice, weights: Weights) -> np.ndarray:
     """The least of several rounds, since a busy neighbour can only add time."""
-    most = int(ROWS[-1])
-    cache, _ = devices.run(
-        programs.init_rehearsal, weights, None, [()] * devices.replicas, most=most
-    )
+    counts, nothing = _timed_rows(), [()] * devices.replicas
+    cache, _ = devices.run(programs.init_rehearsal, weights, None, nothing, most=counts[-1])
 
     def seconds(rows: int) -> float:
         nonlocal cache
+        most = counts[-1] if kernels.on_cpu_path() else rows
         start, operands = time.perf_counter(), [(np.int32(rows),)] * devices.replicas
         cache, results = devices.run(programs.rehearse, weights, cache, operands, most=most)
         results()
         return time.perf_counter() - start
 
-    seconds(1)  # compiles
-    rounds = [list(map(seconds, ROWS))]
-    more = devices.agree(np.int32(np.clip(SECONDS / sum(rounds[0]), 1, 12)))
-    rounds += [list(map(seconds, ROWS)) for _ in range(int(more))]
+    rounds = [list(map(seconds, counts)) for _ in range(2)]  # the first one compiles
+    more = devices.agree(np.int32(min(SECONDS / sum(rounds[1]), 12)))
+    rounds += [list(map(seconds, counts)) for _ in range(int(more))]
     return np.minimum.accumulate(np.min(rounds, 0)[::-1])[::-1]
 
 
 def _file_for(devices: OneDevice, model: Decoder) -> Path:
-    machine = platform.node(), jax.devices()[0].device_kind, kernels.on_cpu_path()
-    setting = cpu.instruction_set(), cpu.thread_count(), devices.axes and devices.axes.mesh.shape
+    machine = (
+        platform.node(),
+        jax.devices()[0].device_kind,
+        devices.axes and devices.axes.mesh.shape,
+    )
+    build = (
+        jax.__version__,
+        os.path.getsize(str(cpu.__file__)),
+        cpu.instruction_set(),
+        cpu.thread_count(),
+    )
     shapes = [(leaf.shape, leaf.dtype.name) for leaf in jax.tree.leaves(model)[:32]]
-    identity = repr((machine, setting, model.config, shapes, ROWS.tolist()))
+    identity = repr((machine, build, model.config, shapes, _timed_rows()))
     return cache_folder("costs") / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
 
 
 def _seconds_by_rows(devices: OneDevice, weights: Weights) -> np.ndarray:
     """From the saved table, if every process has one."""
-    path, saved = _file_for(devices, weights.model), np.zeros(len(ROWS), np.float32)
+    path, saved = _file_for(devices, weights.model), np.zeros_like(_timed_rows(), np.float32)
     with contextlib.suppress(OSError, ValueError, TypeError):
-        saved[:] = np.reshape(json.loads(path.read_bytes()), len(ROWS))
+        saved[:] = np.reshape(json.loads(path.read_bytes()), saved.shape)
     saved = devices.agree(np.where(np.isfinite(saved), saved, 0))
     if (saved > 0).all():
         return saved
@@ -79,13 +91,14 @@ def _seconds_by_rows(devices: OneDevice, weights: Weights) -> np.ndarray:
 
 def _pass_cost(config: Config, streamed: int, seconds: np.ndarray, most_rows: int) -> PassCost:
     """Attention is too small a part of a short pass to time, so it follows from the GEMM."""
-    rows, slope = np.arange(most_rows + 1), (seconds[-1] - seconds[-2]) / (ROWS[-1] - ROWS[-2])
-    by_rows = np.interp(rows, ROWS, seconds) + slope * np.maximum(rows - ROWS[-1], 0)
+    rows, timed = np.arange(most_rows + 1), _timed_rows()
+    slope = (seconds[-1] - seconds[-3]) / (timed[-1] - timed[-3])
+    by_rows = np.interp(rows, timed, seconds) + slope * np.maximum(rows - timed[-1], 0)
     numbers = 2 * config.layers * config.head_size
     key_bytes = numbers * config.kv_heads * jnp.dtype(config.dtype).itemsize
     per_key = KEY_SLOWDOWN * seconds[0] * key_bytes / streamed
     per_score = SCORE_SLOWDOWN * slope * numbers * config.q_heads / capacity.active_weights(config)
-    return PassCost(*(np.float32(x) for x in (by_rows, per_key, per_score)))  # type: ignore[arg-type]
+    return PassCost(jnp.float32(by_rows), float(per_key), float(per_score))
 
 
 def measure(devices: OneDevice, config: Config, weights: Weights, most_rows: int) -> Costs:

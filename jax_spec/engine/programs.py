@@ -160,8 +160,7 @@ def search(
 ) -> tuple[Search, SearchReport]:
     """One pass for several beam searches: a prompt chunk, or a token for every beam."""
     state, pools = replace(search[0], tables=tables), search[1]
-    slots = groups.ravel()
-    batch, _ = speculate.schedule(weights.model, state, slots, rows, speculate.survey(state, slots))
+    batch, _ = speculate.schedule(weights.model, state, groups.ravel(), rows)
     sequences = batch.sequences
     cache, output = weights.model.forward(state.cache, batch)
     scored = only(sequences.n_nodes.reshape(groups.shape)[:, :1] > 0, groups)

@@ -12,12 +12,14 @@ import numpy as np
 
 from jax_spec import decode, kernels, speculate
 from jax_spec.decode import beams
+from jax_spec.drafters import Costs
 from jax_spec.engine import programs
 from jax_spec.engine.devices import OneDevice, Program, Results
 
 Tables = Sequence[np.ndarray]
 
 SAMPLES_PER_ENTRY = 8
+ROOM_FOR_DRAFTS = 1.15  # an accelerator pays for a wider shape whether drafts fill it or not
 
 
 def _bucket(size: int, base: int, largest: int) -> int:
@@ -33,6 +35,7 @@ class Runner:
         self, devices: OneDevice, shape: programs.Shape, weights: programs.Weights
     ) -> None:
         self.devices, self.shape, self.weights = devices, shape, weights
+        self._seconds = np.asarray((weights.costs or Costs.flat()).target.by_rows)
         self._state: speculate.State | None = None
         self._pools: beams.Beams | None = None
 
@@ -76,7 +79,10 @@ class Runner:
         """`unread` counts the rows that the busiest replica needs besides its drafts."""
         count = max(map(len, slots))
         size = _bucket(count, 8, self.shape.slots)
-        rows = self._rows(max(size, unread + count * (self.shape.tree_size - 1)))
+        rows = self._rows(max(size, unread))
+        full = self._rows(unread + count * (self.shape.tree_size - 1))
+        while rows < full and self._costs_little_more(wider := self._rows(rows + 1), unread):
+            rows = wider
         most = programs.MOST_STEPS if steps > 1 or kernels.on_cpu_path() else 1
         # A copy of the tables, because the host goes on while the device may still read them.
         operands = [
@@ -123,6 +129,10 @@ class Runner:
         """The CPU's kernels skip the padding, so there one size serves all."""
         budget = self.shape.token_budget
         return budget if kernels.on_cpu_path() else _bucket(wanted, 4, budget)
+
+    def _costs_little_more(self, rows: int, fewer: int) -> bool:
+        wide, narrow = self._seconds.take([rows, fewer], mode="clip")
+        return wide <= ROOM_FOR_DRAFTS * narrow
 
     def _call(self, program: Program, state: Any, operands: Sequence[Any], **statics: int) -> Any:
         weights: Any = self.weights

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32, UInt32
 
-from jax_spec.kernels.linear import Gate, check_panels, finish, unpack
+from jax_spec.kernels.linear import Gate, check_panels, finish, plain_panels, unpack
 from jax_spec.kernels.native import kernel
 from jax_spec.pytree import only
 
@@ -49,7 +49,9 @@ def multiply_groups(
 @kernel()
 def grouped_linear(
     x: Float32[Array, "rows #k inputs"],
-    panels: Float[Array, "groups panels steps 32 depth"],
+    panels: Float[Array, "groups panels steps 32 depth"] | UInt32[Array, "groups panels _ 3 32"],
+    units: Float32[Array, "groups 32*panels"] | None,
+    strays: Int32[Array, "groups panels room 2"] | None,
     groups: Int32[Array, "rows k"],
     live_rows: Int32[Array, ""],
     *,
@@ -57,7 +59,8 @@ def grouped_linear(
     gate: Gate = Gate.NONE,
 ) -> Float32[Array, "rows k features"]:
     """`multiply_groups` on packed matrices, which reads only those that some entry chose."""
-    check_panels(panels[0], None, features, x.shape[2], gate)
+    panels, units = jax.vmap(plain_panels)(panels, units, strays)
+    check_panels(panels[0], units, features, x.shape[2], gate)
     return multiply_groups(
         x, jax.vmap(lambda one: unpack(one, features, x.shape[2], gate))(panels), groups, gate
     )

@@ -127,9 +127,11 @@ def plain_panels(
     panels: Panels | Words, units: Units | None, strays: Strays | None
 ) -> tuple[Panels, Units | None]:
     """Widens slim panels. The units that remain are those of int8 ones."""
-    if (strays is not None) != (panels.dtype == jnp.uint32):
-        raise TypeError("slim panels need strays, and others take none")
-    return (panels, units) if strays is None else (widen(panels, units, strays), None)
+    if panels.dtype != jnp.uint32 and strays is None:
+        return panels, units
+    if panels.dtype != jnp.uint32 or units is None or strays is None:
+        raise TypeError("slim panels need units and strays, and others take no strays")
+    return widen(panels, units, strays), None
 
 
 def check_panels(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ _GRANITE_NAMES = {
     "experts.down_proj": "output_linear.weight",
 }
 INDEX = "model.safetensors.index.json"
+_FILE_NAME = re.compile(r"\w[\w .+-]*")  # neither a path nor, to the hub, a pattern
 _DTYPES = {
     "BF16": jnp.bfloat16,
     "F16": jnp.float16,
@@ -87,8 +89,8 @@ def shard_names(index: Path) -> list[str]:
     if not isinstance(shards := read_json(index).get("weight_map"), dict):
         raise ValueError(f"{index} is damaged: it has no weight_map")
     names = sorted(set(map(str, shards.values())))
-    if outside := [name for name in names if Path(name).name != name]:
-        raise ValueError(f"{index} names a file outside its folder: {outside[0]!r}")
+    if outside := [name for name in names if not _FILE_NAME.fullmatch(name)]:
+        raise ValueError(f"{index} names what may lie outside its folder: {outside[0]!r}")
     return names
 
 

@@ -68,15 +68,15 @@ class Packed:
     strays: Strays | None = None  # of slim panels
 
     def slimmed(self) -> "Packed":
-        """On the host: the same weights in 12 bits, if they are one bf16 matrix that fits."""
-        if self.panels.ndim == 5 or self.panels.dtype != jnp.bfloat16:
+        """On the host: the same weights in 12 bits, if they are bf16 and fit."""
+        if self.panels.dtype != jnp.bfloat16:
             return self
-        words, units, strays, fits = slim(self.panels)
-        return (
-            replace(self, panels=words, units=units, strays=strays)
-            if np.all(np.asarray(fits))
-            else self
+        words, units, strays, fits = (jax.vmap(slim) if self.panels.ndim == 5 else slim)(
+            self.panels
         )
+        if not np.asarray(fits).all():
+            return self
+        return replace(self, panels=words, units=units, strays=strays)
 
     def dense(self) -> Dense:
         if self.panels.ndim == 5:
@@ -119,9 +119,8 @@ def grouped(
     """Project each entry by its group's matrix in a stack. Other entries give zeros."""
     if isinstance(weight, Dense):
         return multiply_groups(x, weight.matrix, groups, weight.gate)
-    return grouped_linear(
-        x, weight.panels, groups, live_rows, features=weight.features, gate=weight.gate
-    )
+    operands = x, weight.panels, weight.units, weight.strays, groups, live_rows
+    return grouped_linear(*operands, features=weight.features, gate=weight.gate)
 
 
 def embed(

@@ -23,7 +23,9 @@ _STORAGES = {
 def _tensor(
     storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any
 ) -> np.ndarray:
-    """NumPy refuses a view that leaves its buffer."""
+    """NumPy refuses a view that leaves its buffer, unless the buffer is empty."""
+    if not storage.size and 0 not in shape:
+        raise ValueError("a tensor has no storage")
     size = storage.itemsize
     return np.ndarray(
         shape,

@@ -94,8 +94,10 @@ def train(
     """Train a head on the Engine's own answers, and save it in `output`. Yields as it goes."""
     target, work = engine.config, output.with_name(f"{output.name}.unfinished")
     size = min(recipe.draft_vocab_size, target.vocab_size)
-    config, prompts = head.head_config(target, size), [engine.encode(prompt) for prompt in prompts]
-    _claim(work, output, [target_name, repr(target), prompts, asdict(recipe)])
+    config, tokens = head.head_config(target, size), [engine.encode(prompt) for prompt in prompts]
+    if not tokens:
+        raise ValueError("training needs at least one prompt")
+    _claim(work, output, [target_name, repr(target), tokens, asdict(recipe)])
 
     def answer(numbers: range) -> Examples:
         rng = np.random.default_rng([recipe.seed, numbers.start])

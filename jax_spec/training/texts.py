@@ -5,13 +5,15 @@ once, and where there are too few, the target writes more that begin as they do.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from jax_spec.decode import SamplingParams
 from jax_spec.engine import Engine
+from jax_spec.engine.prompts import Prompt
 
 OPENING = 3, 10  # the least and most tokens that an invented prompt takes from a given one
 LONGEST_INVENTION = 224
@@ -26,24 +28,33 @@ def common_start(texts: Iterable[Sequence[int]]) -> list[int]:
     return [column[0] for column in columns]
 
 
+def _frame(engine: Engine, prompt: Any) -> tuple[list[int], list[int]]:
+    """The tokens before and after the content of a chat's last message."""
+    if not isinstance(prompt[0], Mapping):
+        return [], []
+    a, b = (engine.encode([*prompt[:-1], {**prompt[-1], "content": text}]) for text in "a0")
+    head = common_start([a, b])
+    return head, common_start(tokens[len(head) :][::-1] for tokens in (a, b))[::-1]
+
+
 def choose_prompts(
-    engine: Engine, given: Sequence[list[int]], numbers: range, rng: np.random.Generator
+    engine: Engine, given: Sequence[Prompt], numbers: range, rng: np.random.Generator
 ) -> list[list[int]]:
     """Prompt `i` is `given[i]`, and past the end of `given` it is invented."""
-    head = common_start(given)  # with the tail, the chat template
-    tail = common_start(prompt[len(head) :][::-1] for prompt in given)[::-1]
-    prompts = [given[number % len(given)] for number in numbers]
-    openings, params = {}, []
-    for place, (number, prompt) in enumerate(zip(numbers, prompts, strict=True)):
-        own = prompt[len(head) : len(prompt) - len(tail)]
-        opening = head + own[: min(len(own) // 2, int(rng.integers(*OPENING, endpoint=True)))]
-        room = min(2 * len(own), LONGEST_INVENTION, engine.max_len // 2 - len(opening + tail))
-        if number >= len(given) and opening and room > 0:
+    prompts, openings, tails, params = [], {}, {}, []
+    for place, number in enumerate(numbers):
+        prompts.append(engine.encode(model := given[number % len(given)]))
+        head, tails[place] = _frame(engine, model)
+        own = prompts[place][len(head) : len(prompts[place]) - len(tails[place])]
+        kept = min(-(-len(own) // 2), int(rng.integers(*OPENING, endpoint=True)))
+        opening = head + own[:kept]
+        room = engine.max_len // 2 - len(opening + tails[place])
+        if number >= len(given) and (most := min(2 * len(own), LONGEST_INVENTION, room)) > 0:
             openings[place] = opening
-            params.append(SamplingParams(max_tokens=room, top_p=0.97, seed=_seed(rng)))
+            params.append(SamplingParams(max_tokens=most, top_p=0.97, seed=_seed(rng)))
     for place, out in zip(openings, engine.generate(list(openings.values()), params), strict=True):
         written = out.token_ids[:-1] if out.finish_reason == "stop" else out.token_ids
-        prompts[place] = out.prompt_token_ids + written + tail
+        prompts[place] = out.prompt_token_ids + written + tails[place]
     return prompts
 
 

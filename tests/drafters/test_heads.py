@@ -113,6 +113,18 @@ def test_shards_of_pickles_give_the_same_head(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, drafters.load(folder, config), whole)
 
 
+def test_a_pickled_tensor_needs_a_storage(tmp_path):
+    torch_save({"fc.weight": np.ones((30, 30), np.float32)}, tmp_path / "whole.bin")
+    with (
+        zipfile.ZipFile(tmp_path / "whole.bin") as whole,
+        zipfile.ZipFile(tmp_path / "cut.bin", "w") as cut,
+    ):
+        for name in whole.namelist():
+            cut.writestr(name, b"" if "/data/" in name else whole.read(name))
+    with pytest.raises(ValueError, match="no storage"):
+        read_pickled(tmp_path / "cut.bin")
+
+
 def test_pickled_code_never_runs(tmp_path):
     class Payload:
         def __reduce__(self):

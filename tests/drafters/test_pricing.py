@@ -10,8 +10,9 @@ import pytest
 import toy
 from support import small_engine
 
-from jax_spec import SamplingParams, decode, speculate
-from jax_spec.drafters import Costs, Lookup, PassCost
+from jax_spec import SamplingParams, decode, kernels, speculate
+from jax_spec.drafters import Costs, DraftModel, Lookup, PassCost
+from jax_spec.drafters.pricing import Market
 from jax_spec.engine import costs
 
 VOCAB, STEPS = 50, 200
@@ -20,25 +21,25 @@ LIMITS = decode.Limits(vocab_size=VOCAB, max_len=3600, logit_bias=1, bad_words=1
 GREEDY = SamplingParams(temperature=0, max_tokens=None)
 
 
-def priced(free_rows=8, per_row=0.3, building=0.05, logit_row=0.01, **attention):
+def priced(free_rows=8, per_row=0.3, building=0.05, logit_row=0.01, draft=0, **attention):
     by_rows = 1 + per_row * np.maximum(np.arange(65) - free_rows, 0)
-    table = Costs(PassCost(by_rows, **attention), PassCost(np.zeros(1)), building, logit_row)
+    table = Costs(PassCost(by_rows, **attention), PassCost(np.full(65, draft)), building, logit_row)
     return jax.tree.map(jnp.float32, table)
 
 
 @jax.jit
-def steps(requests, table):
+def steps(drafter, requests, table):
     text = decode.setup(decode.init(1, LIMITS), np.arange(1), requests)
 
     def step(state, _):
-        state, info = speculate.step(MODEL, DRAFTER, state, rows=64, costs=table)
+        state, info = speculate.step(MODEL, drafter, state, rows=64, costs=table)
         return state, (info.drafted[0].sum(), info.accepted[0].sum(), state.gain >= 0)
 
-    return jax.lax.scan(step, speculate.init(MODEL, DRAFTER, text), length=STEPS)
+    return jax.lax.scan(step, speculate.init(MODEL, drafter, text), length=STEPS)
 
 
-def run(table, params=GREEDY):
-    state, counts = steps(decode.prepare(LIMITS, [[1, 2, 3]], params), table)
+def run(table, params=GREEDY, drafter=DRAFTER):
+    state, counts = steps(drafter, decode.prepare(LIMITS, [[1, 2, 3]], params), table)
     return state.decode.ids[0, :STEPS].tolist(), *map(np.asarray, counts)
 
 
@@ -59,12 +60,34 @@ def test_a_drafter_that_loses_time_rests_and_is_tried_again():
     _, _, accepted, active = run(priced(2, building=0.3), noise)
     assert accepted.mean() < 0.1
     assert 0 < active[STEPS // 4 :].mean() < 0.2
-    assert run(priced(2, building=0.3))[3].all()
+    assert run(priced(16, building=0.05))[3].all()
+
+
+def test_a_draft_model_that_gains_less_than_its_passes_cost_rests():
+    growth = {"lookup": None, "choices": None, "levels": 3, "width": 2, "children": 2}
+    rough = DraftModel(model=toy.toy(VOCAB, noise=0.3), **growth)
+    _, _, accepted, active = run(priced(4, building=0), drafter=rough)
+    assert 0.1 < accepted.mean() < 0.7
+    assert active.all()
+    _, drafted, accepted, _ = run(priced(4, building=0, draft=0.8), drafter=rough)
+    assert drafted.any()
+    assert (drafted[STEPS // 4 :] > 0).mean() < 0.2
+
+
+def test_an_accelerator_takes_the_widest_shape_that_is_nearly_free(folder, monkeypatch):
+    monkeypatch.setattr(costs, "_seconds_by_rows", lambda *_: np.array([1, 1.1, 2, 8]))
+    shapes = []
+    with kernels.as_accelerator():
+        runner = small_engine(folder, tree_size=None, slots=64, token_budget=256)._core.runner
+        monkeypatch.setattr(runner, "_run", lambda *_, rows, most: shapes.append(rows))
+        for count in 1, 8, 64:
+            runner.sample([range(count)], [np.zeros(1)], unread=count, steps=1)
+    assert shapes == [16, 16, 64]
 
 
 @pytest.mark.parametrize(
     ("max_tokens", "logit_row", "rows"),
-    [(200, 0.01, 15), (200, 1.0, 5), (16, 1.0, 0), (200, None, 0)],
+    [(200, 0.01, 15), (210, 1.0, 5), (16, 1.0, 0), (200, None, 0)],
 )
 def test_a_prompt_gets_logits_as_far_as_its_answer_repays(max_tokens, logit_row, rows):
     requests = decode.prepare(LIMITS, [range(16)], SamplingParams(max_tokens=max_tokens))
@@ -73,8 +96,8 @@ def test_a_prompt_gets_logits_as_far_as_its_answer_repays(max_tokens, logit_row,
     def logits(table):
         text = decode.setup(decode.init(1, LIMITS), np.arange(1), requests)
         state, slots = speculate.init(MODEL, DRAFTER, text), jnp.arange(1)
-        market = speculate.survey(state, slots, table)
-        return speculate.schedule(MODEL, state, slots, 64, market, prompt_gain=0.0251)[0].logit_rows
+        market = Market.of(table, text, slots, state.gain)
+        return speculate.schedule(MODEL, state, slots, 64, DRAFTER, market)[0].logit_rows
 
     assert [row for row in logits(priced(logit_row=logit_row)) if row >= 0] == [
         *range(15 - rows, 16)
@@ -87,10 +110,10 @@ def test_costs_are_measured_once_and_a_damaged_table_again(folder, tmp_path, mon
 
     monkeypatch.setattr(costs, "cache_folder", tmp_path.joinpath)
     measured, [file] = by_rows(), tmp_path.glob("costs/*")
-    np.testing.assert_allclose(measured[costs.ROWS], json.loads(file.read_text()))
+    np.testing.assert_allclose(measured[np.array(costs.CPU_ROWS)], json.loads(file.read_text()))
     assert (np.diff(measured) >= 0).all()
 
-    file.write_text(json.dumps((2.0 * costs.ROWS).tolist()))
+    file.write_text(json.dumps([2 * rows for rows in costs.CPU_ROWS]))
     np.testing.assert_allclose(by_rows()[1:], 2 * np.arange(1, 49))
     for damage in "[1, 2", "[1, 2]", "[-1]", "{}", "null", "[Infinity]":
         file.write_text(damage)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support import random_prompts, small_engine
+from support import END_OF_TURN, random_prompts, small_engine
 
 from jax_spec import SamplingParams, training
 from jax_spec.training import run, texts
@@ -80,13 +80,19 @@ def test_acceptance_is_the_same_in_training_and_in_the_engine_however_chunked(
     )  # the Engine's head is int8
 
 
-def test_invented_prompts_keep_the_frame_and_the_opening_of_given_ones(plain, rng):
-    given = [[7, 8, *range(first, first + 12), 9] for first in (20, 40, 60)]
+def test_invented_prompts_keep_their_own_chat_and_the_opening_of_its_last_message(plain, rng):
+    system, user = (
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Why not?"},
+    )
+    given = [[user], [system, user], "Raw text"]
     chosen = texts.choose_prompts(plain, given, range(2, 9), rng)
-    assert chosen[0] == given[2]
-    assert len(set(map(tuple, [*given, *chosen]))) == 9
+    assert chosen[0] == plain.encode(given[2])
+    assert len(set(map(tuple, [*map(plain.encode, given), *chosen]))) == 9
+    openings = ["user: Why", "system: Be brief.user: Why", "Ra"]
     for number, prompt in enumerate(chosen, 2):
-        assert (prompt[:5], prompt[-1]) == (given[number % 3][:5], 9)
+        assert plain.tokenizer.decode(prompt).startswith(openings[number % 3])
+        assert (prompt[-1] == END_OF_TURN) == (number % 3 < 2)
 
 
 def test_an_interrupted_run_resumes_to_the_same_head(trained, plain, tmp_path, monkeypatch):

@@ -165,6 +165,7 @@ for name, value in [
     ("n", huge), ("num_beams", 10**9), ("logprobs", 10**9), ("stop", ["a"] * 10**7),
     ("stop", "a" * 10**8), ("stop_token_ids", range(10**9)), ("stop_words", [range(10**9)]),
     ("stop_words", [[1]] * 10**5), ("bad_words", ["a" * 10**8]),
+    ("bad_words", [[1] * 1000] * 10**5),
     ("bad_words", ["a" * 1000] * 10**5), ("no_repeat_ngram_size", huge),
 ]:
     with pytest.raises(ValueError, match=name):

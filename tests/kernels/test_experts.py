@@ -51,3 +51,15 @@ def test_outputs_are_mixed_by_their_gates(isa, rng):
         np.testing.assert_allclose(
             y, np.einsum("rks,rk->rs", outputs, gates) / 4 + residual, rtol=1e-6
         )
+
+
+def test_a_slim_stack_equals_its_slim_matrices_bit_for_bit(isa, rng):
+    matrices = rng.standard_normal((3, 40, 64)).astype(jnp.bfloat16)
+    matrices[:, 35, :3] = 1e-9
+    stack, x = Dense(matrices).packed().slimmed(), np.float32(rng.standard_normal((20, 1, 64)))
+    assert stack.strays is not None
+    np.testing.assert_array_equal(stack.dense().matrix, matrices)
+    y = grouped(stack, x, np.tile(np.int32([2, 0, 1]), (20, 1)), np.int32(20))
+    for choice, matrix in enumerate(matrices[[2, 0, 1]]):
+        alone = linear(Dense(matrix).packed().slimmed(), x[:, 0], np.int32(20))
+        np.testing.assert_array_equal(y[:, choice], alone)

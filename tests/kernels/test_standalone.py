@@ -91,7 +91,7 @@ def fuzz(program, recorded, threads):
     result = subprocess.run(
         [program, recorded, SECONDS], env=environment, capture_output=True, text=True
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stderr[:4000]
     print(result.stdout)
     made, _, refused, _ = result.stdout.split()
     assert int(made) > 10 * int(refused)

@@ -40,8 +40,17 @@ struct Grouping {
   }
 };
 
-void grouped_linear(In<float, 3> x, In<void, 5> panels, In<int32_t, 2> groups, int32_t live_rows,
-                    int32_t features, Gate gate, Out<float, 3> y) {
+// Merges the first two axes.
+template <class T, int Rank>
+Array<T, Rank - 1> end_to_end(Array<T, Rank> stack) {
+  Array<T, Rank - 1> merged{stack.data, {stack.shape[0] * stack.shape[1]}, stack.dtype};
+  std::copy_n(stack.shape + 2, Rank - 2, merged.shape + 1);
+  return merged;
+}
+
+void grouped_linear(In<float, 3> x, In<void, 5> panels, In<float, 2> units, In<int32_t, 4> strays,
+                    In<int32_t, 2> groups, int32_t live_rows, int32_t features, Gate gate,
+                    Out<float, 3> y) {
   const int64_t k = groups.shape[1], count = clip(live_rows, 0, x.shape[0]) * k;
   const Grouping grouping({groups.data, size_t(count)}, panels.shape[0]);
   const Epilogue epilogue{{}, {}, gate, 1, 0, {y.data, {count, features}}};
@@ -50,8 +59,9 @@ void grouped_linear(In<float, 3> x, In<void, 5> panels, In<int32_t, 2> groups, i
       std::fill_n(epilogue.y.at(entry), features, 0.0f);
   }
 
-  with_type(panels.dtype, [&]<class W>(W) {
-    const int64_t inputs = panels.shape[2] * kDepth<W>, per_group = panels.shape[1];
+  with_exact_weight_type(panels.dtype, [&]<class W>(W) {
+    const Matrix<W> stack{end_to_end(panels.as<const W>()), end_to_end(units), end_to_end(strays)};
+    const int64_t inputs = stack.inputs, per_group = panels.shape[1];
     Input<W>* packed = scratch<Input<W>, struct GroupedRows>(count * inputs);
     for_each_row(grouping.busy.size(), count * inputs / (grouping.busy.size() + 1), [&](int64_t i) {
       grouping.busy[i].tiles.for_each([&](int64_t offset, int64_t height) {
@@ -66,12 +76,9 @@ void grouped_linear(In<float, 3> x, In<void, 5> panels, In<int32_t, 2> groups, i
     parallel_for(grouping.busy.size() * per_group, [&](int64_t task) {
       const Grouping::Group& group = grouping.busy[task / per_group];
       const int64_t panel = task % per_group;
-      multiply_panel(packed + group.first * inputs, group.tiles,
-                     panels.as<const W>().at(group.index, panel), inputs,
-                     [&](int64_t first, int64_t height, float (*sums)[kPanel]) {
-                       const int64_t* entries = &grouping.entries[group.first + first];
-                       for (int64_t r = 0; r < height; ++r)
-                         epilogue.write(sums[r], entries[r], panel);
+      stack.multiply(group.index * per_group + panel, packed + group.first * inputs, group.tiles,
+                     nullptr, [&](int64_t row, const float* sums) {
+                       epilogue.write(sums, grouping.entries[group.first + row], panel);
                      });
     });
   });

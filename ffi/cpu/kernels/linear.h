@@ -17,10 +17,13 @@ float input_unit(const float* x, int64_t size) {
 }
 
 template <class Body>
+void with_exact_weight_type(Dtype dtype, Body body) {
+  dtype == Dtype::kU32 ? body(Slim{}) : with_type(dtype, body);
+}
+
+template <class Body>
 void with_weight_type(Dtype dtype, Body body) {
-  dtype == Dtype::kI8    ? body(int8_t{})
-  : dtype == Dtype::kU32 ? body(Slim{})
-                         : with_type(dtype, body);
+  dtype == Dtype::kI8 ? body(int8_t{}) : with_exact_weight_type(dtype, body);
 }
 
 // What happens to a tile's sums on their way out.
@@ -54,25 +57,6 @@ struct Epilogue {
   }
 };
 
-// Multiplies packed rows by one panel, and calls `emit(first row, height, sums)` for each tile.
-template <class W, class Emit>
-void multiply_panel(const Input<W>* packed, Tiling tiles, const W* panel, int64_t inputs,
-                    Emit emit) {
-  // A lone sweep fetches just ahead of itself. Several sweeps share the fetching of the next panel.
-  constexpr int64_t kFetched = kGroup<W> * sizeof(W) * kFetchEvery<W> / kDepth<W>;
-  const bool lone = tiles.count == 1 && takes_one_sweep(tiles.rows);
-  const uintptr_t ahead = uintptr_t(panel) + (lone ? 8192 : inputs / kFetchEvery<W> * kFetched);
-  Weights<W> weights{{panel, panel + kHalf * kColumn<W>},
-                     kGroup<W>,
-                     {ahead, ahead + 64},
-                     round_up(ceil_div(kFetched, tiles.count), 2)};
-  alignas(64) float sums[kTileRows][kPanel];
-  tiles.for_each([&](int64_t first, int64_t height) {
-    multiply_tile<W>(packed + first * inputs, height, weights, inputs / kRun, sums[0], kPanel);
-    emit(first, height, sums);
-  });
-}
-
 template <class W>
 struct Matrix {
   In<W, 4> panels;
@@ -80,10 +64,35 @@ struct Matrix {
   In<int32_t, 3> strays;  // of slim panels
   int64_t inputs = panels.shape[1] * kDepth<W>;
 
+  // Multiplies packed rows by one panel, and calls `emit(row, sums)` for each.
+  template <class Emit>
+  void multiply(int64_t panel, const Input<W>* packed, Tiling tiles, const float* row_units,
+                Emit emit) const {
+    // A lone sweep fetches just ahead of itself. Several share the fetching of the next panel.
+    constexpr int64_t kFetched = kGroup<W> * sizeof(W) * kFetchEvery<W> / kDepth<W>;
+    const bool lone = tiles.count == 1 && takes_one_sweep(tiles.rows);
+    const W* start = panels.at(panel);
+    const uintptr_t ahead = lone ? uintptr_t(start) + 8192 : uintptr_t(panels.at(panel + 1));
+    Weights<W> weights{{start, start + kHalf * kColumn<W>},
+                       kGroup<W>,
+                       {ahead, ahead + 64},
+                       round_up(ceil_div(kFetched, tiles.count), 2)};
+    // These would keep the first sums waiting for memory.
+    if (units) prefetch(units.at(panel * kPanel)), prefetch(units.at(panel * kPanel + kHalf));
+    if (strays) prefetch(strays.at(panel));
+
+    alignas(64) float sums[kTileRows][kPanel];
+    tiles.for_each([&](int64_t first, int64_t height) {
+      const Input<W>* tile = packed + first * inputs;
+      multiply_tile<W>(tile, height, weights, inputs / kRun, sums[0], kPanel);
+      if (units) restore(sums, panel, tile, height, row_units ? row_units + first : nullptr);
+      for (int64_t r = 0; r < height; ++r) emit(first + r, sums[r]);
+    });
+  }
+
   // Brings one tile's sums from the units of its rows and columns to true values.
   INLINE void restore(float (*sums)[kPanel], int64_t panel, const Input<W>* tile, int64_t rows,
                       const float* row_units) const {
-    if (!units) return;
     const float* unit = units.at(panel * kPanel);
     for (int64_t r = 0; r < rows; ++r) {
       UNROLL for (int i = 0; i < kPanel; i += kLanes) {
@@ -118,17 +127,9 @@ void multiply_rows(In<float, 2> x, int64_t first_row, Tiling tiles, const Matrix
     }
   });
   auto multiply = [&](int64_t panel) {
-    // These would each keep the panel's last sums waiting for memory.
-    if (matrix.units) prefetch(matrix.units.at(panel * kPanel + kPanel - 1));
-    if (matrix.strays) prefetch(matrix.strays.at(panel));
-    multiply_panel(packed, tiles, matrix.panels.at(panel), inputs,
-                   [&](int64_t first, int64_t height, float (*sums)[kPanel]) {
-                     matrix.restore(sums, panel, packed + first * inputs, height,
-                                    row_units + first);
-                     for (int64_t r = 0; r < height; ++r) {
-                       epilogue.write(sums[r], first_row + first + r, panel);
-                     }
-                   });
+    matrix.multiply(panel, packed, tiles, row_units, [&](int64_t row, const float* sums) {
+      epilogue.write(sums, first_row + row, panel);
+    });
   };
   parallel_for(panels, multiply,
                {uintptr_t(matrix.panels.data), uintptr_t(matrix.panels.at(panels))});
