@@ -1,6 +1,11 @@
 """jax_spec through its public API, with its defaults, and the machine's limits by its probes."""
 
+import os
+import tempfile
 from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +17,15 @@ from jax_spec import Engine, SamplingParams
 from jax_spec.kernels import probe
 
 
+def fresh_engine(model: str | Path, **options: Any) -> Engine:
+    """With costs that are measured now. It reads every prompt anew, as the peers do."""
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, XDG_CACHE_HOME=folder):
+        return Engine.from_pretrained(model, prefix_caching=False, **options)
+
+
 def run(workload: Workload, draft: str | None, tree_size: int | None = None) -> Result:
     baselines = {"prompt-lookup": PromptLookup(), "recycling": TokenRecycling()}
-    # The peers read the chat template's opening anew for each prompt, so we do too.
-    engine = Engine.from_pretrained(
-        workload.folder,
-        draft=baselines.get(draft, draft),
-        tree_size=tree_size,
-        prefix_caching=False,
-    )
+    engine = fresh_engine(workload.folder, draft=baselines.get(draft, draft), tree_size=tree_size)
     params = SamplingParams(temperature=0, max_tokens=workload.max_tokens)
 
     def generate(prompt: list[int], emit: Emit) -> None:

@@ -17,6 +17,7 @@ import typer
 
 from benchmarks import machine
 from benchmarks.prompts import WARM_UP, select
+from benchmarks.run_jax_spec import fresh_engine
 from jax_spec import Engine, SamplingParams
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
@@ -100,10 +101,7 @@ def take_turns(
 def measure(name: str, file: Path) -> dict[str, list[float]]:
     """Plain tokens per second, then each drafter's speed as a multiple of that."""
     model, drafts = MODELS[name]
-    engines = [
-        Engine.from_pretrained(model, draft=draft, prefix_caching=False)
-        for draft in (None, *drafts)
-    ]
+    engines = [fresh_engine(model, draft=draft) for draft in (None, *drafts)]
     for engine, (n, tokens) in itertools.product(engines, [(1, 96), (2, 2), (16, 2)]):
         engine.generate([WARM_UP], SamplingParams(n=n, max_tokens=tokens, seed=0))
     columns = {

@@ -8,8 +8,11 @@ from support import small_engine, write_model
 from jax_spec import kernels
 from jax_spec.engine import costs
 
-if jax.__version_info__ < (0, 11):  # as the Engine does: it halves the time spent compiling
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Tiny models spend their time compiling, which these flags shorten.
+FLAGS = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 
 
 @pytest.fixture(scope="session", autouse=True)

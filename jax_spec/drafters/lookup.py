@@ -52,10 +52,10 @@ def _fingerprint(state: decode.State, slots: Int32[Array, " n"]) -> UInt32[Array
     return scramble(sample * 64 + jnp.arange(64, dtype=jnp.uint32)).sum(1, dtype=jnp.uint32)
 
 
-def _fold_live(body: Callable[[T, Array], T], table: T, live: Array, most: int) -> T:
+def _fold_live(body: Callable[[T, Array], T], table: T, live: Array, most: int, requests: int) -> T:
     """Call `body(table, indices)` until `live` indices are covered. On a CPU it is called with a
     few at a time, so that a step of ten rows does not pay for the room of a prompt."""
-    size = min(most, 16) if on_cpu_path() else most
+    size = min(most, max(16, 2 * requests)) if on_cpu_path() else most
 
     def some(carry: tuple[Array, T]) -> tuple[Array, T]:
         return carry[0] + size, body(carry[1], carry[0] + jnp.arange(size))
@@ -93,7 +93,7 @@ def _index(state: LookupState, verdict: Verdict, context: Context) -> LookupStat
         return copies.store(seq >= 0, keys, spans[:, None, -1:], jnp.ones(()))
 
     return LookupState(
-        _fold_live(enter, state.copies, counts.sum(), most),
+        _fold_live(enter, state.copies, counts.sum(), most, len(slots)),
         state.recycled,
         *put((state.indexed, state.families), slots, (indexed + counts, families)),
     )
@@ -110,7 +110,7 @@ def _recycle(table: Successors, verdict: Verdict, context: Context) -> Successor
         sound = (rows >= 0) & jnp.isfinite(log_probs[:, 0])
         return table.blend(sound, keys, tokens, jnp.exp(log_probs), NEWEST_SHARE)
 
-    return _fold_live(enter, table, live, len(batch.logit_rows))
+    return _fold_live(enter, table, live, len(batch.logit_rows), len(context.slots))
 
 
 @pytree

@@ -18,6 +18,7 @@ from jax_spec.drafters.interface import Context, Sizes, Verdict
 from jax_spec.drafters.lookup import Lookup
 from jax_spec.kernels import noise
 from jax_spec.kernels.cache import find_cells
+from jax_spec.kernels.native import on_cpu_path, repeat
 from jax_spec.kernels.select import Logits, read_rows, top_log_probs
 from jax_spec.pytree import only, put, pytree, static, take
 from jax_spec.tree import Candidates, Choices, Frontier, Source
@@ -25,8 +26,8 @@ from jax_spec.workspace import Workspace
 
 PerNode = Int32[Array, "n width"]
 
-SHARPNESS = 1.7
-YIELD = 0.9  # tokens that a pass adds below a node that is accepted
+SHARPNESS = 1.9
+YIELD = 1.4  # tokens that a pass opens up below a node that is accepted, with the passes after it
 
 
 @pytree
@@ -58,6 +59,9 @@ class NeuralState:
         return replace(self, workspace=workspace, held=held), claimed
 
 
+Consultation = tuple[Bool[Array, ""], NeuralState, Candidates]
+
+
 @pytree
 class Neural(Growing):
     """A network that gives logits for frontier nodes. Subclasses define `predict`."""
@@ -70,7 +74,8 @@ class Neural(Growing):
 
     @property
     def depth(self) -> int:  # type: ignore[override]
-        return max(self.levels, self.lookup.depth if self.lookup else 0)
+        # An accelerator pays for a pass at every level, wanted or not.
+        return max(self.levels, self.lookup.depth if self.lookup and on_cpu_path() else 0)
 
     @property
     def fanout(self) -> int:  # type: ignore[override]
@@ -141,21 +146,22 @@ class Neural(Growing):
             covered = believed.probs.max(-1)
         gains = jnp.maximum(YIELD * self.prospects(frontier, covered) - frontier.bar[:, None], 0)
         # Drawn children must not decide whether their elders get children: that would bias them.
-        pays = context.sizes.sampled | (gains.sum() >= context.prices.draft_pass)
+        always = context.sizes.sampled or not on_cpu_path()
+        pays = always | (gains.sum() >= context.prices.draft_pass)
         wanted = pays & (frontier.level < self.levels) & (frontier.probs[:, 0] > 0)
         last_row = take(context.decode.lengths, context.slots) - 1 + frontier.entries[-1]
         wanted &= find_cells(context.tables, last_row[:, None])[:, 0] >= 0
 
-        def consult(state: NeuralState) -> tuple[NeuralState, Candidates]:
-            state, found = self._consult(state, context, frontier, wanted)
-            return replace(state, passes=state.passes + wanted.any()), found
+        def consult(carry: Consultation) -> Consultation:
+            state, found = self._consult(carry[1], context, frontier, wanted)
+            return jnp.bool_(False), replace(state, passes=state.passes + wanted.any()), found
 
-        def skip(state: NeuralState) -> tuple[NeuralState, Candidates]:
-            tokens = jnp.full((*frontier.probs.shape, self.children), -1, jnp.int32)
-            return state, Candidates.of(tokens, jnp.zeros(tokens.shape), Source.MODEL)
-
-        # At the root, a network may have text to catch up on even if it drafts nothing.
-        state, found = lax.cond(wanted.any() | (frontier.level == 0), consult, skip, state)
+        # At the root, a network may have text to catch up on even if it drafts nothing. This is a
+        # loop of one trip or none, since XLA would copy the network's cache into a `cond`.
+        none = jnp.full((*frontier.probs.shape, self.children), -1, jnp.int32)
+        needed = wanted.any() | (frontier.level == 0)
+        start = needed, state, Candidates.of(none, jnp.zeros(none.shape), Source.MODEL)
+        _, state, found = repeat(lambda carry: carry[0], consult, start, 1)
         if copied is None:
             return state, found
         return state, found.beside(copied) if context.sizes.sampled else merge(found, copied)

@@ -30,18 +30,15 @@ def keys_of(
 
 @pytree
 class Successors:
-    keys: UInt32[Array, " size"]
-    tokens: Int32[Array, "size k"]
-    probs: Float32[Array, "size k"]
+    # The bits of a key, of k tokens and of their probabilities. As three arrays, XLA would copy one.
+    entries: UInt32[Array, "size 1+2*k"]
 
     @classmethod
     def init(cls, size: int, k: int) -> "Successors":
-        return cls(
-            jnp.zeros(size, jnp.uint32), jnp.full((size, k), -1, jnp.int32), jnp.zeros((size, k))
-        )
+        return cls(jnp.zeros((size, 1 + 2 * k), jnp.uint32))
 
     def _cells(self, keys: UInt32[Array, "..."]) -> Int32[Array, "..."]:
-        return (keys % len(self.keys)).astype(jnp.int32)
+        return (keys % len(self.entries)).astype(jnp.int32)
 
     def store(
         self,
@@ -56,7 +53,9 @@ class Successors:
             flat, order = cells.ravel(), jnp.argsort(cells.ravel(), stable=True)
             last = flat[order] != jnp.append(flat[order][1:], -1)
             cells = only(last[jnp.argsort(order)], flat).reshape(cells.shape)
-        return put(self, cells, Successors(keys, tokens, probs))
+        shape = *keys.shape, tokens.shape[-1]
+        bits = (jnp.broadcast_to(x, shape).view(jnp.uint32) for x in (tokens, probs))
+        return put(self, cells, Successors(jnp.concatenate([keys[..., None], *bits], -1)))
 
     def blend(
         self,
@@ -80,6 +79,7 @@ class Successors:
         self, keys: UInt32[Array, "... patterns"]
     ) -> tuple[Int32[Array, "... patterns k"], Float32[Array, "... patterns k"]]:
         """A key that is not there has tokens of -1."""
-        entries = take(self, self._cells(keys))
-        hit = (entries.keys == keys)[..., None]
-        return only(hit, entries.tokens), jnp.where(hit, entries.probs, 0)
+        entries = take(self.entries, self._cells(keys))
+        tokens, probs = jnp.split(entries[..., 1:], 2, -1)
+        probs = jnp.where(entries[..., :1] == keys[..., None], probs.view(jnp.float32), 0)
+        return only(probs > 0, tokens.view(jnp.int32)), probs

@@ -26,7 +26,7 @@ from jax_spec.pytree import nbytes
 
 CPU_ROWS = (1, 3, 6, 9, 12, 16, 24, 40)  # among them, where a tile of each CPU is full
 ACCELERATOR_ROWS = (4, 16, 64, 256)  # the runner's shapes, since padding costs as much as a row
-SECONDS = 1.5  # spent on each network, unless two rounds take longer
+SECONDS = 0.7  # spent on each network, unless three rounds take longer
 BUILDING_SECONDS = 5e-4
 # How much slower than the GEMM attention streams bytes, and how much slower it multiplies.
 KEY_SLOWDOWN, SCORE_SLOWDOWN = 1.3, 2.0
@@ -37,7 +37,7 @@ def _timed_rows() -> tuple[int, ...]:
 
 
 def _time_passes(devices: OneDevice, weights: Weights) -> np.ndarray:
-    """The least of several rounds, since a busy neighbour can only add time."""
+    """The median of several rounds. More rows never take less time."""
     counts, nothing = _timed_rows(), [()] * devices.replicas
     cache, _ = devices.run(programs.init_rehearsal, weights, None, nothing, most=counts[-1])
 
@@ -49,10 +49,12 @@ def _time_passes(devices: OneDevice, weights: Weights) -> np.ndarray:
         results()
         return time.perf_counter() - start
 
-    rounds = [list(map(seconds, counts)) for _ in range(2)]  # the first one compiles
-    more = devices.agree(np.int32(min(SECONDS / sum(rounds[1]), 12)))
+    for rows in counts[:1] if kernels.on_cpu_path() else counts:
+        seconds(rows)  # compiles
+    rounds = [list(map(seconds, counts))]
+    more = devices.agree(np.int32(np.clip(SECONDS / sum(rounds[0]), 2, 12)))
     rounds += [list(map(seconds, counts)) for _ in range(int(more))]
-    return np.minimum.accumulate(np.min(rounds, 0)[::-1])[::-1]
+    return np.minimum.accumulate(np.median(rounds, 0)[::-1])[::-1]
 
 
 def _file_for(devices: OneDevice, model: Decoder) -> Path:

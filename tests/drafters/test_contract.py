@@ -1,5 +1,7 @@
 """What every drafter must do, checked on each."""
 
+import functools
+import re
 from dataclasses import replace
 
 import jax
@@ -9,6 +11,7 @@ from published import LAYOUTS
 from support import exactly, random_prompts, small_engine, write_model
 
 from jax_spec import SamplingParams
+from jax_spec.engine import programs
 
 PARAMS = [
     SamplingParams(temperature=0, max_tokens=30),
@@ -101,6 +104,19 @@ def test_a_cached_prefix_leaves_a_head_the_state_of_a_cold_run(engine):
     before = engine.stats.cached_tokens
     np.testing.assert_array_equal(head_state([*range(32), 9, 9]), head_state())
     assert engine.stats.cached_tokens == before + 16
+
+
+@pytest.mark.parametrize("name", ["narrow", "eagle3"])
+def test_no_step_copies_a_cache_or_a_table(folders, name):
+    runner = small_engine(folders / "target", draft=folders / name, slots=1)._core.runner
+    step = jax.jit(functools.partial(programs.sample, rows=48, most=8), donate_argnums=1)
+    operands = np.zeros(1, np.int32), runner.state.tables, np.int32(1)
+    text = step.lower(runner.weights, runner.state, *operands).compile().as_text()
+    copied = set(re.findall(r"= \w+\[([\d,]+)\]\S* copy\(", text))
+    large = jax.tree.leaves((runner.state.cache, runner.state.draft.lookup.recycled))
+    large += [x for x in jax.tree.leaves(runner.state.draft.own) if x.ndim == 5]
+    assert copied
+    assert not copied & {",".join(map(str, x.shape)) for x in large}
 
 
 def test_the_target_drafting_for_itself_is_nearly_always_right(folder):

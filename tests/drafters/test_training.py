@@ -22,7 +22,7 @@ RECIPE = training.Recipe(
     steps=2,
     learning_rate=2e-2,
 )
-PROMPTS = random_prompts(np.random.default_rng(0), 12, longest=20)
+PROMPTS = random_prompts(np.random.default_rng(0), 64, longest=40)
 UNSEEN = random_prompts(np.random.default_rng(1), 8, longest=60)
 GREEDY = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
 

@@ -90,7 +90,8 @@ def emulate(tmp_path_factory):
     libraries = (output_of("g++", f"-print-file-name=lib{name}.so") for name in ("asan", "stdc++"))
     environment = os.environ | {
         "LD_PRELOAD": " ".join(libraries),
-        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0"
+        ":symbolize=0",
         "PYTHONPATH": os.pathsep.join(map(str, [build, HERE / "emulation", *sys.path])),
         "JAX_PLATFORMS": "cpu",
         "XLA_FLAGS": "--xla_backend_optimization_level=0",
