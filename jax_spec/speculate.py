@@ -34,6 +34,8 @@ class State:
     calibration: Calibration
     gain: Float32[Array, ""]  # of drafting, lately: see `Market`
     failed: Bool[Array, ""]  # a pass was incomplete, so its step emitted nothing
+    # If given, each pass writes its logits here. As a temporary, a CPU would map them anew.
+    logits: Float32[Array, "logit_rows vocab"] | None = None
 
 
 @pytree
@@ -88,6 +90,7 @@ def step(
         seen=put(state.seen, moved, sequences.roots + emitted.count),
         calibration=state.calibration.learn(trees.tree, emitted, text, slots),
         failed=state.failed | output.failed,
+        logits=None if state.logits is None else output.logits,
     )
 
     context = _context(model, state, moved, rows, market.prices(state.sizes.tree_size, rows))
@@ -238,6 +241,7 @@ def schedule(
         wanted = saved / market.costs.logit_row
         n_logits += jnp.clip(wanted - (unread - granted), 0, n_chunk).astype(jnp.int32)
         logit_rows = rows
+    logit_rows = logit_rows if state.logits is None else len(state.logits)
 
     tables, none = take(state.tables, slots), jnp.zeros_like(slots)
     sequences = Sequences(only(granted > 0, slots), tables, seen, n_chunk, n_nodes, none, n_logits)

@@ -45,7 +45,8 @@ class Growing(Drafter):
             return state, context.calibration.correct(found, context.decode, context.slots)
 
         nodes = context.sizes.tree_size
-        width = self.width or max(3, nodes // 4)
+        share = context.rows // (2 * len(context.slots))  # in a large batch, trees stay small
+        width = self.width or max(2, min(nodes, share) // 4)
         build = functools.partial(
             grow,
             recent=context.decode.recent(context.slots, RECENT),

@@ -5,7 +5,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec import decode
-from jax_spec.pytree import pytree, take
+from jax_spec.pytree import pytree, static, take
 
 Scalar = Float32[Array, ""]
 
@@ -13,6 +13,7 @@ DEAR = 0.5  # where a row costs this share of a token, only sure copies pay, and
 HOPELESS = 0.7  # and at this share, not even building a tree
 LIKELY_ANSWER = 256  # tokens that an investment may count on, however many a request allows
 DRAFT_ROWS = 4  # for each request, in a typical pass of a drafter's network
+FURTHER_TREE = 0.12  # what each further tree of a step costs, relative to the first
 PACE_PER_GAIN = 0.6  # the gain is per step, and steps that draft are longer
 
 FIRST_GAIN = 0.3
@@ -41,7 +42,7 @@ class Costs:
 
     target: PassCost
     draft: PassCost
-    building: Scalar | float  # a step's trees, without the passes of a network
+    building: Scalar | float  # one request's tree, without the passes of a network
     logit_row: Scalar | float | None  # logits for one token of a prompt; None forbids them
 
     @classmethod
@@ -71,6 +72,7 @@ class Market:
     requests: Int32[Array, ""]  # at least 1
     context: Scalar  # their mean length
     gain: Scalar  # recent tokens per request and step, net of all that drafting cost
+    lanes: int = static()  # the requests that the step has room for, each of which gets a tree
 
     @classmethod
     def of(
@@ -80,7 +82,11 @@ class Market:
         running = text.running(slots) >= 0
         count = jnp.maximum(running.sum(), 1)
         return cls(
-            costs, count, jnp.where(running, take(text.lengths, slots), 0).sum() / count, gain
+            costs,
+            count,
+            jnp.where(running, take(text.lengths, slots), 0).sum() / count,
+            gain,
+            len(slots),
         )
 
     def step(self, rows: Array) -> Float32[Array, "..."]:
@@ -95,7 +101,7 @@ class Market:
     def drafting(self, passes: Array | int) -> Scalar:
         """The time to build all trees, with this many passes of the drafter's network."""
         one = self.costs.draft(DRAFT_ROWS * self.requests, self.requests, self.context)
-        return self.costs.building + passes * one
+        return self.costs.building * (1 + FURTHER_TREE * (self.lanes - 1)) + passes * one
 
     def prices(self, nodes: int, rows: int) -> Prices:
         """For trees of up to `nodes` nodes, in a step that has room for `rows`."""

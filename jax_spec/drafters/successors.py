@@ -30,7 +30,7 @@ def keys_of(
 
 @pytree
 class Successors:
-    # The bits of a key, of k tokens and of their probabilities. As three arrays, XLA would copy one.
+    # The bits of a key, k tokens and their probabilities. Of three arrays, XLA would copy one.
     entries: UInt32[Array, "size 1+2*k"]
 
     @classmethod

@@ -58,6 +58,7 @@ def assemble(config: Config, params: Params, tokenizer: Tokenizer | None, option
         rule=rule,
         blocks=int(devices.agree(blocks)),
         token_budget=options.token_budget,
+        keeps_logits=kernels.on_cpu_path() and not (axes and axes.tensor),
         experimental_kernels=options.experimental_kernels,
     )
 
@@ -66,8 +67,7 @@ def assemble(config: Config, params: Params, tokenizer: Tokenizer | None, option
     table = Costs.flat()
     if drafter.max_depth and not pinned:
         table = costs.measure(devices, config, weights, options.token_budget)
-    # There, a step would pay for all the rows of logits that it has room for.
-    if (axes and axes.tensor) or not kernels.on_cpu_path():
+    if not shape.keeps_logits:
         table = replace(table, logit_row=None)
     weights = replace(weights, costs=devices.share(jax.tree.map(jnp.float32, table)))
 

@@ -10,6 +10,7 @@ from jax_spec import decode, ragged, speculate, verify
 from jax_spec.decode import beams
 from jax_spec.decode.token import temper, token_log_probs
 from jax_spec.drafters import Costs, Drafter
+from jax_spec.kernels.cache import reserve
 from jax_spec.kernels.native import repeat
 from jax_spec.kernels.select import top_log_probs
 from jax_spec.models import Decoder
@@ -35,6 +36,7 @@ class Shape:
     rule: verify.Rule
     blocks: int
     token_budget: int
+    keeps_logits: bool  # room for a whole pass of them, which costs only as far as it is used
     experimental_kernels: bool
 
 
@@ -73,7 +75,12 @@ class ScoreReport:
 def init(weights: Weights, nothing: None, *, shape: Shape) -> tuple[State, None]:
     text = decode.init(shape.slots, shape.limits, weights.processor)
     sizes = {"tree_size": shape.tree_size, "blocks": shape.blocks}
-    return speculate.init(weights.model, weights.drafter, text, rule=shape.rule, **sizes), None
+    state = speculate.init(weights.model, weights.drafter, text, rule=shape.rule, **sizes)
+    if shape.keeps_logits:
+        state = replace(
+            state, logits=reserve((shape.token_budget, shape.limits.vocab_size), jnp.float32)
+        )
+    return state, None
 
 
 def enter(
