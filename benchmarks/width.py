@@ -3,7 +3,7 @@
     python -m benchmarks.width --prompts FILE --plot docs/width.png
 
 Times are end to end, prompts included. The Engines of one model live in one process and take
-turns, a pass at a time, so that a noisy neighbour slows them alike.
+turns, a dispatch at a time, so that a noisy neighbour slows them alike.
 """
 
 import itertools
@@ -91,7 +91,7 @@ def take_turns(
     while busy := [engine for engine in engines if engine.busy]:
         engine = min(busy, key=lambda engine: (sum(map(len, outputs(engine))), passes[engine]))
         start = perf_counter()
-        engine.step()
+        engine.step(passes=8)  # as `generate` does
         seconds[engine] += perf_counter() - start
         passes[engine] += 1
     assert all(outputs(engine) == outputs(engines[0]) for engine in engines)

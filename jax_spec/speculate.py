@@ -14,7 +14,7 @@ from jax_spec.drafters.pricing import FIRST_GAIN, LIKELY_ANSWER, Market, Prices
 from jax_spec.models import Model
 from jax_spec.pytree import only, pick, put, pytree, static, take
 from jax_spec.ragged import BLOCK, Batch, Layout, Sequences
-from jax_spec.tree import Source, TreeBuffers
+from jax_spec.tree import Source, Tree, TreeBuffers
 
 Slots = Int32[Array, " n"]
 
@@ -70,40 +70,36 @@ def step(
     cache, output = model.forward(state.cache, batch, drafter.taps)
 
     sequences, sound = batch.sequences, jnp.logical_not(output.failed)
-    verified = replace(trees, tree=trees.tree.first(sequences.n_nodes))
     text, emitted = verify.accept(
         state.rule,
         state.decode,
         output.logits,
         only((sequences.n_nodes > 0) & sound, slots),
         sequences.logit_starts + sequences.n_logits - sequences.n_nodes,
-        verified.tree,
+        trees.tree.first(sequences.n_nodes),
         drafter.workspace(state.draft),
         most=min(state.sizes.tree_size, drafter.max_depth + 1),
     )
 
-    moved = only(sound, sequences.slots)
+    moved, verdict = only(sound, sequences.slots), Verdict(text, batch, output, trees.tree, emitted)
+    calibration, drafted, accepted = _review(state.calibration, verdict, trees.offsets)
     state = replace(
         state,
         decode=text,
         cache=model.commit(cache, batch, emitted.path),
         seen=put(state.seen, moved, sequences.roots + emitted.count),
-        calibration=state.calibration.learn(trees.tree, emitted, text, slots),
+        calibration=calibration,
         failed=state.failed | output.failed,
         logits=None if state.logits is None else output.logits,
     )
 
     context = _context(model, state, moved, rows, market.prices(state.sizes.tree_size, rows))
-    verdict = Verdict(text, batch, output, trees.tree, emitted)
     draft = drafter.commit(state.draft, verdict, context)
-    draft, tree = drafter.propose(drafter.reset(draft, only(context.slots < 0, moved)), context)
-    state = replace(
-        state,
-        draft=draft,
-        trees=state.trees.unpack(moved, tree, state.sizes.vocab_size),
-        gain=_next_gain(market, drafter, verdict, context, draft),
-    )
-    return state, Info(emitted, *_tally(verified, emitted), output.expert_counts)
+    draft = drafter.reset(draft, only(context.slots < 0, moved))
+    draft, next_trees = _propose(drafter, draft, state.trees, moved, context)
+    gain = _next_gain(market, drafter, verdict, context, draft)
+    state = replace(state, draft=draft, trees=next_trees, gain=gain)
+    return state, Info(emitted, drafted, accepted, output.expert_counts)
 
 
 def run(
@@ -193,8 +189,7 @@ def admit(drafter: Drafter, state: State, slots: Slots, requests: decode.Request
 
 def rewind(drafter: Drafter, state: State, slots: Slots, seen: Int32[Array, " n"] | int) -> State:
     """Declare that the cache holds just `seen` tokens of these slots, and drop their drafts."""
-    trees = put(state.trees, slots, TreeBuffers.init(1, state.sizes.tree_size))
-    draft = drafter.reset(state.draft, slots)
+    trees, draft = state.trees.clear(slots), drafter.reset(state.draft, slots)
     return replace(state, seen=put(state.seen, slots, seen), trees=trees, draft=draft)
 
 
@@ -228,11 +223,14 @@ def schedule(
     at_root = (granted > 0) & (granted == unread)
 
     trees, remaining = state.trees.pack(slots, at_root & (unread == 1)), take(text.remaining, slots)
-    usable = (trees.tree.parents >= 0) & (jnp.arange(nodes) < room[:, None])
-    probs = jnp.where(usable & (trees.offsets < remaining[:, None]), trees.tree.probs, 0)[:, 1:]
-    seconds = market.step(jnp.arange(rows + 1)) + market.drafting(drafter.passes(state.draft))
-    n_nodes = at_root + ragged.worthwhile_drafts(probs, granted.sum(), seconds, rows)
 
+    def worthwhile() -> Array:
+        usable = (trees.tree.parents >= 0) & (jnp.arange(nodes) < room[:, None])
+        probs = jnp.where(usable & (trees.offsets < remaining[:, None]), trees.tree.probs, 0)
+        seconds = market.step(jnp.arange(rows + 1)) + market.drafting(drafter.passes(state.draft))
+        return at_root + ragged.worthwhile_drafts(probs[:, 1:], granted.sum(), seconds, rows)
+
+    n_nodes = lax.cond(_has_drafts(trees.tree), worthwhile, lambda: at_root.astype(jnp.int32))
     n_chunk, n_logits, logit_rows = granted - at_root, n_nodes, min(rows, len(slots) * nodes)
     if drafter.prompt_gain and market.costs.logit_row is not None:
         # The drafter sees logits for as much of the prompt's end as the answer will repay.
@@ -272,11 +270,37 @@ def _context(model: Model, state: State, slots: Slots, rows: int, prices: Prices
     )
 
 
-def _tally(trees: TreeBuffers, emitted: decode.Emitted) -> tuple[Array, Array]:
-    flags, depths = jnp.array([0, *Source]), jnp.arange(emitted.path.shape[1])
-    kinds = (trees.tree.sources[..., None] & flags == flags)[..., None] & (
-        trees.offsets[..., None, None] == depths
-    )
-    drafted = kinds & (trees.tree.parents >= 0)[..., None, None]
-    accepted = pick(drafted, emitted.path)  # padding reads the root, which is no draft
-    return drafted.sum((0, 1), dtype=jnp.int32), accepted.sum((0, 1), dtype=jnp.int32)
+def _has_drafts(tree: Tree) -> Bool[Array, ""]:
+    """Without any, a step skips their bookkeeping, which is 3% of a small model's time."""
+    return (tree.parents[:, 1:2] >= 0).any()
+
+
+def _propose(
+    drafter: Drafter, draft: Any, trees: TreeBuffers, slots: Slots, context: Context
+) -> tuple[Any, TreeBuffers]:
+    def grown(draft: Any) -> tuple[Any, TreeBuffers]:
+        draft, tree = drafter.propose(draft, context)
+        return draft, trees.unpack(slots, tree, context.sizes.vocab_size)
+
+    def bare(draft: Any) -> tuple[Any, TreeBuffers]:
+        return draft, trees.clear(slots)
+
+    return lax.cond(context.prices.active, grown, bare, draft)
+
+
+def _review(
+    calibration: Calibration, verdict: Verdict, depths: Int32[Array, "n nodes"]
+) -> tuple[Calibration, Array, Array]:
+    """Learn from how the drafts fared, and count those verified and accepted as `Info` does."""
+    sequences, path, flags = verdict.batch.sequences, verdict.emitted.path, jnp.array([0, *Source])
+
+    def reviewed() -> tuple[Calibration, Array, Array]:
+        tree = verdict.tree.first(sequences.n_nodes)
+        from_source = (tree.sources[..., None] & flags == flags) & (tree.parents >= 0)[..., None]
+        drafted = from_source[..., None] & (depths[..., None, None] == jnp.arange(path.shape[1]))
+        accepted = pick(drafted, path)  # padding reads the root, which is no draft
+        learnt = calibration.learn(verdict.tree, verdict.emitted, verdict.decode, sequences.slots)
+        return learnt, drafted.sum((0, 1), dtype=jnp.int32), accepted.sum((0, 1), dtype=jnp.int32)
+
+    none = jnp.zeros((len(flags), path.shape[1]), jnp.int32)
+    return lax.cond(_has_drafts(verdict.tree), reviewed, lambda: (calibration, none, none))

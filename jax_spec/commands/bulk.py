@@ -20,6 +20,7 @@ from jax_spec.commands.common import Job, progress_bar, stderr
 from jax_spec.commands.prompt_file import Line
 from jax_spec.decode import SamplingParams
 from jax_spec.engine import Completion, Engine, Request
+from jax_spec.engine.programs import MOST_STEPS
 from jax_spec.models import checkpoint
 
 MOST_UNFINISHED = 128  # completions in the Engine: enough to keep its slots full
@@ -129,7 +130,7 @@ def _finished(engine: Engine, tasks: Iterator[Task]) -> Iterator[tuple[Task, Req
             unfinished += task.params.n
         if not queue:
             return
-        unfinished -= sum(request.params.n for request in engine.step())
+        unfinished -= sum(request.params.n for request in engine.step(MOST_STEPS))
         while queue and queue[0][1].done:
             yield queue.popleft()
 

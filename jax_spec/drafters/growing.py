@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from jax_spec.drafters.interface import Context, Drafter
 from jax_spec.tree import Candidates, Choices, Frontier, Tree, grow
@@ -32,14 +31,6 @@ class Growing(Drafter):
         raise NotImplementedError
 
     def propose(self, state: Any, context: Context) -> tuple[Any, Tree]:
-        def nothing(state: Any) -> tuple[Any, Tree]:
-            return state, Tree.roots(len(context.slots), context.sizes.tree_size)
-
-        return lax.cond(
-            context.prices.active, lambda state: self._grow(state, context), nothing, state
-        )
-
-    def _grow(self, state: Any, context: Context) -> tuple[Any, Tree]:
         def calibrated(state: Any, frontier: Frontier) -> tuple[Any, Candidates]:
             state, found = self.expand(state, context, frontier)
             return state, context.calibration.correct(found, context.decode, context.slots)

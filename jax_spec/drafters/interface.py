@@ -112,7 +112,10 @@ class Drafter(Protocol):
         return state
 
     def propose(self, state: Any, context: Context) -> tuple[Any, Tree]:
-        """One tree per row. Nodes past `context.sizes.tree_size` are dropped."""
+        """One tree per row. Nodes past `context.sizes.tree_size` are dropped.
+
+        It is not called while drafting rests.
+        """
 
     def passes(self, state: Any) -> Int32[Array, ""] | int:
         """How often the last `propose` ran the network."""

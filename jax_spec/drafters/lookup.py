@@ -20,7 +20,7 @@ from jax_spec.drafters.interface import Context, Sizes, Verdict
 from jax_spec.drafters.successors import Successors, keys_of
 from jax_spec.kernels.atoms import unroll
 from jax_spec.kernels.attention import mask_bits
-from jax_spec.kernels.native import on_cpu_path, repeat
+from jax_spec.kernels.native import on_cpu_path, repeat, when
 from jax_spec.kernels.noise import scramble
 from jax_spec.kernels.select import top_log_probs
 from jax_spec.pytree import pick, put, pytree, static, take
@@ -81,7 +81,7 @@ def _index(state: LookupState, verdict: Verdict, context: Context) -> LookupStat
     text, slots, most = verdict.decode, verdict.batch.sequences.slots, 2 * context.rows
     (indexed, lengths) = take((state.indexed, text.lengths), slots)
     families = _fingerprint(text, slots)
-    behind = jnp.where((slots >= 0) & context.prices.active, lengths - indexed, 0)
+    behind = jnp.where(slots >= 0, lengths - indexed, 0)
     counts = jnp.diff(jnp.minimum(jnp.cumsum(behind), most), prepend=0)
     owners = unroll(counts, most)
 
@@ -139,8 +139,11 @@ class Lookup(Growing):
         return replace(state, indexed=put(state.indexed, slots, 0))
 
     def commit(self, state: LookupState, verdict: Verdict, context: Context) -> LookupState:
-        recycled = _recycle(state.recycled, verdict, context)
-        return replace(_index(state, verdict, context), recycled=recycled)
+        def learn(state: LookupState) -> LookupState:
+            recycled = _recycle(state.recycled, verdict, context)
+            return replace(_index(state, verdict, context), recycled=recycled)
+
+        return when(context.prices.active, learn, state)
 
     def expand(
         self, state: LookupState, context: Context, frontier: Frontier

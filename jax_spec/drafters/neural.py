@@ -18,7 +18,7 @@ from jax_spec.drafters.interface import Context, Sizes, Verdict
 from jax_spec.drafters.lookup import Lookup
 from jax_spec.kernels import noise
 from jax_spec.kernels.cache import find_cells
-from jax_spec.kernels.native import on_cpu_path, repeat
+from jax_spec.kernels.native import on_cpu_path, when
 from jax_spec.kernels.select import Logits, read_rows, top_log_probs
 from jax_spec.pytree import only, put, pytree, static, take
 from jax_spec.tree import Candidates, Choices, Frontier, Source
@@ -57,9 +57,6 @@ class NeuralState:
         )
         claimed = only(rows >= 0, jnp.maximum(before, fresh))
         return replace(self, workspace=workspace, held=held), claimed
-
-
-Consultation = tuple[Bool[Array, ""], NeuralState, Candidates]
 
 
 @pytree
@@ -152,16 +149,14 @@ class Neural(Growing):
         last_row = take(context.decode.lengths, context.slots) - 1 + frontier.entries[-1]
         wanted &= find_cells(context.tables, last_row[:, None])[:, 0] >= 0
 
-        def consult(carry: Consultation) -> Consultation:
-            state, found = self._consult(carry[1], context, frontier, wanted)
-            return jnp.bool_(False), replace(state, passes=state.passes + wanted.any()), found
+        def consult(carry: tuple[NeuralState, Candidates]) -> tuple[NeuralState, Candidates]:
+            state, found = self._consult(carry[0], context, frontier, wanted)
+            return replace(state, passes=state.passes + wanted.any()), found
 
-        # At the root, a network may have text to catch up on even if it drafts nothing. This is a
-        # loop of one trip or none, since XLA would copy the network's cache into a `cond`.
+        # At the root, a network may have text to catch up on even if it drafts nothing.
         none = jnp.full((*frontier.probs.shape, self.children), -1, jnp.int32)
-        needed = wanted.any() | (frontier.level == 0)
-        start = needed, state, Candidates.of(none, jnp.zeros(none.shape), Source.MODEL)
-        _, state, found = repeat(lambda carry: carry[0], consult, start, 1)
+        nothing = Candidates.of(none, jnp.zeros(none.shape), Source.MODEL)
+        state, found = when(wanted.any() | (frontier.level == 0), consult, (state, nothing))
         if copied is None:
             return state, found
         return state, found.beside(copied) if context.sizes.sampled else merge(found, copied)

@@ -14,6 +14,7 @@ HOPELESS = 0.7  # and at this share, not even building a tree
 LIKELY_ANSWER = 256  # tokens that an investment may count on, however many a request allows
 DRAFT_ROWS = 4  # for each request, in a typical pass of a drafter's network
 FURTHER_TREE = 0.12  # what each further tree of a step costs, relative to the first
+LAGGING = 0.25  # a batch ends with its slowest request, which gains n ** -LAGGING of the mean
 PACE_PER_GAIN = 0.6  # the gain is per step, and steps that draft are longer
 
 FIRST_GAIN = 0.3
@@ -122,6 +123,7 @@ class Market:
 
         A running mean. Below 0 drafting rests, and the gain creeps up until the next try.
         """
-        net = jnp.maximum(counts - 1, 0).sum() / self.requests - extra_time / self.plain
+        accepted = jnp.maximum(counts - 1, 0).sum() / self.requests * self.requests**-LAGGING
+        net = accepted - extra_time / self.plain
         change = FORGETTING * (net - jnp.maximum(self.gain, 0)) + CURIOSITY
         return self.gain + counts.any() * change + FRESH_CREDIT * fresh / self.requests

@@ -27,7 +27,7 @@ from jax_spec.pytree import nbytes
 CPU_ROWS = (1, 3, 6, 9, 12, 16, 24, 40)  # among them, where a tile of each CPU is full
 ACCELERATOR_ROWS = (4, 16, 64, 256)  # the runner's shapes, since padding costs as much as a row
 SECONDS = 0.7  # spent on each network, unless three rounds take longer
-BUILDING_SECONDS = 5e-4
+BUILDING_SECONDS = 7e-4
 # How much slower than the GEMM attention streams bytes, and how much slower it multiplies.
 KEY_SLOWDOWN, SCORE_SLOWDOWN = 1.3, 2.0
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_spec import balance, decode
 from jax_spec.decode import SamplingParams
+from jax_spec.decode.params import is_integer
 from jax_spec.engine import capacity
 from jax_spec.engine.assembly import assemble
 from jax_spec.engine.core import Stats
@@ -115,10 +116,15 @@ class Engine:
         self._submit([request])
         return request
 
-    def step(self) -> list[Request]:
-        """Run one pass, and return the added requests that have ended since the last call."""
+    def step(self, passes: int = 1) -> list[Request]:
+        """Run some passes, and return the added requests that have ended since the last call.
+
+        Up to 8 `passes` share one dispatch. Prompts and ended requests may cut them short.
+        """
+        if not (is_integer(passes) and 1 <= passes <= MOST_STEPS):
+            raise ValueError(f"passes must be an integer from 1 to {MOST_STEPS}, not {passes!r}")
         with self._lock:
-            self._core.step(1)
+            self._core.step(passes)
             ended, self._core.ended = self._core.ended, []
             return ended
 

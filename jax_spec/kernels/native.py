@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, jaxtyped
@@ -82,6 +83,14 @@ def repeat(
     if on_cpu_path():
         return lax.while_loop(unfinished, body, start)
     return lax.fori_loop(0, most, lambda _, carry: body(carry), start)
+
+
+def when(needed: Bool[Array, ""], body: Callable[[R], R], start: R) -> R:
+    """Skip a harmless `body` where it is not needed, as `repeat` does. Into a `cond`, XLA may copy
+    what `body` updates in place."""
+    return repeat(
+        lambda carry: carry[0], lambda carry: (jnp.bool_(False), body(carry[1])), (needed, start), 1
+    )[1]
 
 
 def kernel(

@@ -1,5 +1,7 @@
 """The trees of all slots between steps, with what attention needs of them."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -35,6 +37,10 @@ class TreeBuffers:
         rows = take(self, slots)
         tree = rows.tree.first(jnp.where(generating, rows.tree.sizes, 1))
         return TreeBuffers(tree, rows.masks, rows.offsets)
+
+    def clear(self, slots: Int32[Array, " n"]) -> "TreeBuffers":
+        """Leave these slots a bare root. What lies under padding is never read."""
+        return replace(self, tree=replace(self.tree, parents=put(self.tree.parents, slots, -1)))
 
     def unpack(self, slots: Int32[Array, " n"], tree: Tree, vocab_size: int) -> "TreeBuffers":
         """Store the next trees, each cut at its first malformed node, and fitted to the buffers."""
