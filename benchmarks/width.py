@@ -7,12 +7,13 @@ turns, a dispatch at a time, so that a noisy neighbour slows them alike.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from benchmarks import machine
@@ -35,28 +36,27 @@ class Cell:
     context: int  # 100 stands for whole prompts of up to 128 tokens
     max_tokens: int
     temperature: float
-    rounds: int = 1
 
     def __str__(self) -> str:
         return f"{self.batch} x ({self.context:,} + {self.max_tokens}), T = {self.temperature:g}"
 
 
+LEAST_SECONDS = 6  # of plain decoding in a cell, which gets new batches until then
 CELLS = [
-    Cell(1, 100, 96, 0, rounds=3),
-    Cell(1, 100, 96, 1, rounds=3),
-    Cell(1, 100, 96, 1.5, rounds=2),
+    Cell(1, 100, 96, 0),
+    Cell(1, 100, 96, 1),
+    Cell(1, 100, 96, 1.5),
     Cell(1, 1000, 96, 0),
     Cell(1, 2000, 16, 0),
     Cell(1, 8000, 64, 1),
     Cell(8, 100, 64, 0),
     Cell(8, 100, 64, 1),
-    Cell(64, 100, 24, 0),
     Cell(64, 100, 24, 1),
 ]
 
 
-def workloads(engine: Engine, file: Path) -> Iterator[list[list[list[int]]]]:
-    """Each cell's batches. No text comes twice before the file is used up."""
+def prompt_maker(engine: Engine, file: Path) -> Callable[[int], list[int]]:
+    """Gives a prompt for a size of context. No text comes twice before the file is used up."""
 
     def chat(text: str) -> list[int]:
         return engine.encode([{"role": "user", "content": text}])
@@ -74,8 +74,7 @@ def workloads(engine: Engine, file: Path) -> Iterator[list[list[list[int]]]]:
             text += next(longs)[:2000] + "\n\n"
         return tokens[: size - 32] + tokens[-32:]
 
-    for cell in CELLS:
-        yield [[prompt(cell.context) for _ in range(cell.batch)] for _ in range(cell.rounds)]
+    return prompt
 
 
 def take_turns(
@@ -108,13 +107,15 @@ def measure(name: str, file: Path) -> dict[str, list[float]]:
         label: []
         for label in (f"{name}, tokens/s", f"{name} lookup", f"{name} draft")[: len(engines)]
     }
-    for cell, batches in zip(CELLS, workloads(engines[0], file), strict=True):
+    prompt = prompt_maker(engines[0], file)
+    for cell in CELLS:
         params = SamplingParams(temperature=cell.temperature, max_tokens=cell.max_tokens, seed=1)
-        tokens, seconds = zip(
-            *(take_turns(engines, batch, params) for batch in batches), strict=True
-        )
-        plain, *others = map(sum, zip(*seconds, strict=True))
-        figures = [sum(tokens) / plain, *(plain / other for other in others)]
+        tokens, seconds = 0, np.zeros(len(engines))
+        while seconds[0] < LEAST_SECONDS:
+            batch = [prompt(cell.context) for _ in range(cell.batch)]
+            new_tokens, new_seconds = take_turns(engines, batch, params)
+            tokens, seconds = tokens + new_tokens, seconds + new_seconds
+        figures = [tokens / seconds[0], *(seconds[0] / seconds[1:])]
         typer.echo(f"{name}, {cell}: {' '.join(f'{x:.2f}' for x in figures)}", err=True)
         for column, figure in zip(columns.values(), figures, strict=True):
             column.append(figure)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float32, Int32
 from jax_spec import decode, ragged, verify
 from jax_spec.drafters import Context, Costs, Drafter, NoDraft, Sizes, Verdict
 from jax_spec.drafters.calibration import Calibration
-from jax_spec.drafters.pricing import FIRST_GAIN, LIKELY_ANSWER, Market, Prices
+from jax_spec.drafters.pricing import FIRST_GAINS, LIKELY_ANSWER, Gains, Market, Prices
 from jax_spec.models import Model
 from jax_spec.pytree import only, pick, put, pytree, static, take
 from jax_spec.ragged import BLOCK, Batch, Layout, Sequences
@@ -32,7 +32,7 @@ class State:
     trees: TreeBuffers
     draft: Any  # the drafter's
     calibration: Calibration
-    gain: Float32[Array, ""]  # of drafting, lately: see `Market`
+    gains: Gains
     failed: Bool[Array, ""]  # a pass was incomplete, so its step emitted nothing
     # If given, each pass writes its logits here. As a temporary, a CPU would map them anew.
     logits: Float32[Array, "logit_rows vocab"] | None = None
@@ -97,8 +97,8 @@ def step(
     draft = drafter.commit(state.draft, verdict, context)
     draft = drafter.reset(draft, only(context.slots < 0, moved))
     draft, next_trees = _propose(drafter, draft, state.trees, moved, context)
-    gain = _next_gain(market, drafter, verdict, context, draft)
-    state = replace(state, draft=draft, trees=next_trees, gain=gain)
+    gains = _next_gains(market, drafter, verdict, context, draft)
+    state = replace(state, draft=draft, trees=next_trees, gains=gains)
     return state, Info(emitted, drafted, accepted, output.expert_counts)
 
 
@@ -161,7 +161,7 @@ def init(
         trees=TreeBuffers.init(slots, tree_size),
         draft=drafter.init(sizes),
         calibration=Calibration.init(),
-        gain=jnp.float32(FIRST_GAIN),
+        gains=jnp.array(FIRST_GAINS, jnp.float32),
         failed=jnp.bool_(False),
     )
 
@@ -203,7 +203,7 @@ def _room(state: State, slots: Slots) -> Int32[Array, " n"]:
 def _market(state: State, slots: Slots, costs: Costs | None) -> Market:
     if costs is None or state.rule.reads_children:
         costs = Costs.flat(prompt_logits=costs is None or costs.logit_row is not None)
-    return Market.of(costs, state.decode, slots, state.gain)
+    return Market.of(costs, state.decode, slots, state.gains)
 
 
 def schedule(
@@ -248,15 +248,15 @@ def schedule(
     return batch, trees
 
 
-def _next_gain(
+def _next_gains(
     market: Market, drafter: Drafter, verdict: Verdict, context: Context, draft: Any
-) -> Float32[Array, ""]:
+) -> Gains:
     sequences, counts = verdict.batch.sequences, verdict.emitted.count
     rows, drafts = sequences.n_tokens.sum(), jnp.maximum(sequences.n_nodes - 1, 0).sum()
     extra_time = market.step(rows) - market.step(rows - drafts)
     extra_time += context.prices.active * market.drafting(drafter.passes(draft))
     fresh = (counts > 0) & (take(verdict.decode.generated, sequences.slots) == counts)
-    return market.next_gain(counts, fresh.sum(), extra_time)
+    return market.next_gains(counts, fresh.sum(), extra_time)
 
 
 def _context(model: Model, state: State, slots: Slots, rows: int, prices: Prices) -> Context:

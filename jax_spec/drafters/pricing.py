@@ -5,9 +5,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec import decode
+from jax_spec.decode.params import GREEDY_BELOW
 from jax_spec.pytree import pytree, static, take
 
 Scalar = Float32[Array, ""]
+# Recent tokens per request and step, net of all that drafting cost: when greedy, and when sampling.
+Gains = Float32[Array, " 2"]
 
 DEAR = 0.5  # where a row costs this share of a token, only sure copies pay, and nothing is invested
 HOPELESS = 0.7  # and at this share, not even building a tree
@@ -17,10 +20,10 @@ FURTHER_TREE = 0.12  # what each further tree of a step costs, relative to the f
 LAGGING = 0.25  # a batch ends with its slowest request, which gains n ** -LAGGING of the mean
 PACE_PER_GAIN = 0.6  # the gain is per step, and steps that draft are longer
 
-FIRST_GAIN = 0.3
-FORGETTING = 0.1
-CURIOSITY = 0.001  # a drafter that loses is retried at a cost of CURIOSITY / FORGETTING of the time
-FRESH_CREDIT = 0.03  # a new request may be easier than the last
+FIRST_GAINS = 0.3, 0.05  # for greedy requests, and for a batch in which any samples
+FORGETTING = 0.05
+CURIOSITY = 0.0003  # a drafter that loses is retried for CURIOSITY / FORGETTING of the time
+FRESH_CREDIT = 0.015  # a new request may be easier than the last
 
 
 @pytree
@@ -72,23 +75,25 @@ class Market:
     costs: Costs
     requests: Int32[Array, ""]  # at least 1
     context: Scalar  # their mean length
-    gain: Scalar  # recent tokens per request and step, net of all that drafting cost
+    sampling: Bool[Array, ""]
+    gains: Gains
     lanes: int = static()  # the requests that the step has room for, each of which gets a tree
 
     @classmethod
     def of(
-        cls, costs: Costs, text: decode.State, slots: Int32[Array, " n"], gain: Scalar
+        cls, costs: Costs, text: decode.State, slots: Int32[Array, " n"], gains: Gains
     ) -> "Market":
         """For the requests that run in these slots."""
         running = text.running(slots) >= 0
         count = jnp.maximum(running.sum(), 1)
-        return cls(
-            costs,
-            count,
-            jnp.where(running, take(text.lengths, slots), 0).sum() / count,
-            gain,
-            len(slots),
-        )
+        context = jnp.where(running, take(text.lengths, slots), 0).sum() / count
+        sampling = (running & (take(text.settings.temperature, slots) >= GREEDY_BELOW)).any()
+        return cls(costs, count, context, sampling, gains, len(slots))
+
+    @property
+    def gain(self) -> Scalar:
+        """For requests like these."""
+        return jnp.where(self.sampling, self.gains[1], self.gains[0])
 
     def step(self, rows: Array) -> Float32[Array, "..."]:
         """The time of a target pass with this many rows."""
@@ -116,9 +121,9 @@ class Market:
         one_pass = self.drafting(1) - self.drafting(0)
         return Prices(active, cheapness, floors, everyone * one_pass, everyone * per_token)
 
-    def next_gain(
+    def next_gains(
         self, counts: Int32[Array, " n"], fresh: Int32[Array, ""], extra_time: Scalar
-    ) -> Scalar:
+    ) -> Gains:
         """After a step that emitted `counts` tokens, `fresh` of them the first of an answer.
 
         A running mean. Below 0 drafting rests, and the gain creeps up until the next try.
@@ -126,4 +131,5 @@ class Market:
         accepted = jnp.maximum(counts - 1, 0).sum() / self.requests * self.requests**-LAGGING
         net = accepted - extra_time / self.plain
         change = FORGETTING * (net - jnp.maximum(self.gain, 0)) + CURIOSITY
-        return self.gain + counts.any() * change + FRESH_CREDIT * fresh / self.requests
+        change = counts.any() * change + FRESH_CREDIT * fresh / self.requests
+        return self.gains + change * (jnp.arange(2) == self.sampling)

@@ -33,7 +33,7 @@ def steps(drafter, requests, table):
 
     def step(state, _):
         state, info = speculate.step(MODEL, drafter, state, rows=64, costs=table)
-        return state, (info.drafted[0].sum(), info.accepted[0].sum(), state.gain >= 0)
+        return state, (info.drafted[0].sum(), info.accepted[0].sum(), state.gains.min() >= 0)
 
     return jax.lax.scan(step, speculate.init(MODEL, drafter, text), length=STEPS)
 
@@ -96,7 +96,7 @@ def test_a_prompt_gets_logits_as_far_as_its_answer_repays(max_tokens, logit_row,
     def logits(table):
         text = decode.setup(decode.init(1, LIMITS), np.arange(1), requests)
         state, slots = speculate.init(MODEL, DRAFTER, text), jnp.arange(1)
-        market = Market.of(table, text, slots, state.gain)
+        market = Market.of(table, text, slots, state.gains)
         return speculate.schedule(MODEL, state, slots, 64, DRAFTER, market)[0].logit_rows
 
     assert [row for row in logits(priced(logit_row=logit_row)) if row >= 0] == [
