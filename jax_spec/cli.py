@@ -1,8 +1,9 @@
 """The `jax-spec` command. JAX is imported only once a command runs, so that help is instant."""
 
+import atexit
 import contextlib
+import gc
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +11,6 @@ from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
-
-from jax_spec.caches import cache_folder
 
 app = typer.Typer(
     add_completion=False,
@@ -48,12 +47,26 @@ def _sampling(description: str, *names: str) -> Any:
     )
 
 
+def _keep_compiled_code() -> None:
+    """Of the small programs that pack weights and train. The Engine keeps its own."""
+    import jax
+
+    from jax_spec.engine import saved
+
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(saved.folder("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 @contextlib.contextmanager
 def _session() -> Iterator[None]:
-    """Keep compiled steps between runs, and report bad input in one line."""
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    """Start quickly, and report bad input in one line."""
+    gc.set_threshold(
+        100_000
+    )  # imports and tracing make objects that mostly stay: it saves a second
+    atexit.register(gc.freeze)
     try:
+        _keep_compiled_code()
         yield
     except BrokenPipeError:
         raise

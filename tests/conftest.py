@@ -6,7 +6,7 @@ import pytest
 from support import small_engine, write_model
 
 from jax_spec import kernels
-from jax_spec.engine import costs
+from jax_spec.engine import saved
 
 # Tiny models spend their time compiling, which these flags shorten.
 FLAGS = "--xla_backend_optimization_level=0"
@@ -16,9 +16,9 @@ os.environ.setdefault("XLA_FLAGS", FLAGS)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_tables_of_costs(tmp_path_factory):
+def _own_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(costs, "cache_folder", tmp_path_factory.getbasetemp().joinpath)
+        patch.setattr(saved, "folder", tmp_path_factory.getbasetemp().joinpath)
         yield
 
 

@@ -5,7 +5,7 @@ import pytest
 from support import write_model
 from typer.testing import CliRunner
 
-from jax_spec import SamplingParams
+from jax_spec import SamplingParams, cli
 from jax_spec.cli import app
 from jax_spec.commands import prompt_file
 
@@ -24,8 +24,7 @@ LINES = [
 
 @pytest.fixture
 def invoke(folder, monkeypatch):
-    for name in "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS":
-        monkeypatch.setenv(name, "")  # so that what the command sets is undone
+    monkeypatch.setattr(cli, "_keep_compiled_code", lambda: None)  # a setting of the whole process
 
     def invoke(*words, command="generate", model=folder):
         return CliRunner().invoke(

@@ -12,7 +12,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "caches",
     "pytree",
     "kernels",
     "workspace",
@@ -68,7 +67,7 @@ def public_names(module):
                     yield f"{name}.{member}", getattr(value, member)
 
 
-@pytest.mark.parametrize("layer", [*LAYERS[1:-2], "decode.beams"])
+@pytest.mark.parametrize("layer", [*LAYERS[:-2], "decode.beams"])
 def test_every_public_name_has_a_docstring(layer):
     docs = {
         name: inspect.getdoc(x)

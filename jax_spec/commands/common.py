@@ -59,7 +59,7 @@ class Job:
         checkpoint.read_config(self.model)
         folder = checkpoint.locate(self.model, checkpoint.WEIGHTS)  # with the hub's progress bars
         with stderr.status("Loading"):
-            return Engine.from_pretrained(folder, **self.options)
+            return Engine.from_pretrained(folder, keep_programs=True, **self.options)
 
     def params(self, engine: Engine, overrides: Mapping[str, Any] | None = None) -> SamplingParams:
         """A line's own settings, over the flags, over what the model recommends."""

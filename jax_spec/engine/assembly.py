@@ -11,6 +11,7 @@ from jax_spec.engine import capacity, costs
 from jax_spec.engine.blocks import BlockPool
 from jax_spec.engine.core import Core
 from jax_spec.engine.devices import Devices, OneDevice
+from jax_spec.engine.keeping import KeepingDevice
 from jax_spec.engine.options import Options
 from jax_spec.engine.programs import MOST_STEPS, Shape, Weights
 from jax_spec.engine.rebalance import Rebalancer
@@ -31,7 +32,7 @@ def assemble(config: Config, params: Params, tokenizer: Tokenizer | None, option
     if max_len > config.max_positions:
         raise ValueError(f"max_len is {max_len}, and the model's context is {config.max_positions}")
     axes = options.mesh and Axes.of(options.mesh, options.axes, config)
-    devices = Devices(axes) if axes else OneDevice()
+    devices = Devices(axes) if axes else KeepingDevice() if options.keep_programs else OneDevice()
     rebalancer = Rebalancer(axes, config, **options.balance) if axes and axes.expert else None
     if options.balance and not rebalancer:
         raise ValueError("balance needs a mesh with an expert axis")

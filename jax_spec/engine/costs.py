@@ -1,11 +1,7 @@
 """Measures what a pass costs on this machine, once. The size of the trees follows from that."""
 
 import contextlib
-import hashlib
 import json
-import os
-import platform
-import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_spec import kernels
-from jax_spec.caches import cache_folder
 from jax_spec.drafters import Costs, PassCost
-from jax_spec.engine import capacity, programs
+from jax_spec.engine import capacity, programs, saved
 from jax_spec.engine.devices import OneDevice
 from jax_spec.engine.programs import Weights
 from jax_spec.kernels.native import cpu
@@ -58,36 +53,21 @@ def _time_passes(devices: OneDevice, weights: Weights) -> np.ndarray:
 
 
 def _file_for(devices: OneDevice, model: Decoder) -> Path:
-    machine = (
-        platform.node(),
-        jax.devices()[0].device_kind,
-        devices.axes and devices.axes.mesh.shape,
-    )
-    build = (
-        jax.__version__,
-        os.path.getsize(str(cpu.__file__)),
-        cpu.instruction_set(),
-        cpu.thread_count(),
-    )
+    setting = cpu.thread_count(), devices.axes and devices.axes.mesh.shape, _timed_rows()
     shapes = [(leaf.shape, leaf.dtype.name) for leaf in jax.tree.leaves(model)[:32]]
-    identity = repr((machine, build, model.config, shapes, _timed_rows()))
-    return cache_folder("costs") / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
+    return saved.file_for("costs", repr((setting, model.config, shapes)))
 
 
 def _seconds_by_rows(devices: OneDevice, weights: Weights) -> np.ndarray:
     """From the saved table, if every process has one."""
-    path, saved = _file_for(devices, weights.model), np.zeros_like(_timed_rows(), np.float32)
+    path, known = _file_for(devices, weights.model), np.zeros_like(_timed_rows(), np.float32)
     with contextlib.suppress(OSError, ValueError, TypeError):
-        saved[:] = np.reshape(json.loads(path.read_bytes()), saved.shape)
-    saved = devices.agree(np.where(np.isfinite(saved), saved, 0))
-    if (saved > 0).all():
-        return saved
+        known[:] = np.reshape(json.loads(path.read_bytes()), known.shape)
+    known = devices.agree(np.where(np.isfinite(known), known, 0))
+    if (known > 0).all():
+        return known
     measured = devices.agree(_time_passes(devices, weights).astype(np.float32))
-    with contextlib.suppress(OSError):  # without a writable cache, each process measures
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(measured.tolist(), file)
-        os.replace(file.name, path)
+    saved.keep(path, json.dumps(measured.tolist()).encode())
     return measured
 
 

@@ -34,7 +34,7 @@ def _jit(program: Program, function: Program) -> Program:
 
 
 @functools.cache
-def _for_one_device(program: Program, **statics: Any) -> Program:
+def jitted(program: Program, **statics: Any) -> Program:
     return _jit(program, functools.partial(program, **statics))
 
 
@@ -61,7 +61,7 @@ class OneDevice:
     def run(
         self, program: Program, weights: Any, state: Any, operands: Sequence[Any], **statics: Any
     ) -> tuple[Any, Results]:
-        state, result = _for_one_device(program, **statics)(weights, state, *operands[0])
+        state, result = jitted(program, **statics)(weights, state, *operands[0])
         return state, lambda: [jax.device_get(result)]
 
 

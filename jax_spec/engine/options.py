@@ -45,6 +45,7 @@ class Options:
     token_budget: int = 256  # rows in one pass
     cache_bytes: int | None = None  # on each device
     prefix_caching: bool = True
+    keep_programs: bool = False  # on disk, so that the next process neither traces nor compiles
     limits: Mapping[str, int] = field(default_factory=dict)  # fields of `decode.Limits`
     experimental_kernels: bool = False  # the CUDA attention and sampling that no GPU has yet proved
     mesh: jax.sharding.Mesh | None = None
@@ -75,6 +76,14 @@ class Options:
                 raise ValueError(
                     f"limits takes {', '.join(_LIMITS)} of 0 to {MAX_ENTRIES}, not {name}={size!r}"
                 )
+        own_code = (
+            self.processor or isinstance(self.verify, Rule) or not (named or self.draft is None)
+        )
+        if self.keep_programs and (own_code or self.mesh or self.experimental_kernels):
+            raise ValueError(
+                "keep_programs cannot be combined with a mesh, experimental kernels, "
+                "or your own processor, rule or drafter"
+            )
         if self.mesh is None and (self.axes or self.balance):
             raise ValueError("axes and balance need a mesh")
 

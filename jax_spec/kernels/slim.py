@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, BFloat16, Bool, Float32, Int32, UInt32
 
 from jax_spec.kernels.native import kernel
-from jax_spec.pytree import put
+from jax_spec.pytree import only, put
 
 Plain = BFloat16[Array, "panels steps 32 2"]
 Words = UInt32[Array, "panels groups 3 32"]
@@ -39,7 +39,8 @@ def slim(panels: Plain) -> tuple[Words, Units, Strays, Bool[Array, " panels"]]:
     planes = jnp.concatenate([low, nibbles[:, :, :1] | nibbles[:, :, 1:] << 4], 2).astype(jnp.uint8)
 
     def strays(bits: Array, held: Array) -> Array:
-        places = jnp.flatnonzero(~held, size=room, fill_value=-1).astype(jnp.int32)
+        missed, places = lax.top_k((~held).ravel().astype(jnp.int32), room)  # ties to the first
+        places = only(missed > 0, places)
         return jnp.stack([places, jnp.where(places >= 0, bits.ravel()[places] << 16, 0)], 1)
 
     return (

@@ -13,7 +13,7 @@ from support import small_engine
 from jax_spec import SamplingParams, decode, kernels, speculate
 from jax_spec.drafters import Costs, DraftModel, Lookup, PassCost
 from jax_spec.drafters.pricing import Market
-from jax_spec.engine import costs
+from jax_spec.engine import costs, saved
 
 VOCAB, STEPS = 50, 200
 MODEL, DRAFTER = toy.toy(VOCAB), Lookup(table_size=4096)
@@ -108,7 +108,7 @@ def test_costs_are_measured_once_and_a_damaged_table_again(folder, tmp_path, mon
     def by_rows():
         return small_engine(folder, tree_size=None)._core.runner.weights.costs.target.by_rows
 
-    monkeypatch.setattr(costs, "cache_folder", tmp_path.joinpath)
+    monkeypatch.setattr(saved, "folder", tmp_path.joinpath)
     measured, [file] = by_rows(), tmp_path.glob("costs/*")
     np.testing.assert_allclose(measured[np.array(costs.CPU_ROWS)], json.loads(file.read_text()))
     assert (np.diff(measured) >= 0).all()

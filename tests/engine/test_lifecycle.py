@@ -10,6 +10,7 @@ import pytest
 from support import exactly, random_prompts, small_engine, tiny
 
 from jax_spec import Engine, GenerationError, SamplingParams, decode, models
+from jax_spec.engine import keeping, saved
 
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
@@ -216,3 +217,23 @@ def test_a_processor_takes_its_start_state_from_each_request(folder):
     assert first.steps < 25
     with pytest.raises(ValueError, match="processor_state"):
         engine.generate([[1]], SamplingParams(processor_state=[1, 2]))
+
+
+def test_kept_programs_serve_the_next_engine_and_damaged_ones_are_made_again(
+    folder, plain, tmp_path, monkeypatch
+):
+    def answers(**options):
+        engine = small_engine(folder, draft=None, keep_programs=True, **options)
+        return exactly(engine.generate([[1, 2]], GREEDY))
+
+    monkeypatch.setattr(saved, "folder", tmp_path.joinpath)
+    expected = exactly(plain.generate([[1, 2]], GREEDY))
+    assert answers() == expected
+    with monkeypatch.context() as patch:
+        patch.setattr(keeping, "jitted", None)
+        assert answers() == expected
+        with pytest.raises(TypeError, match="not callable"):  # other shapes need other programs
+            answers(max_len=99)
+    for path in tmp_path.glob("programs/*"):
+        path.write_bytes(path.read_bytes()[:-50])
+    assert answers() == expected
