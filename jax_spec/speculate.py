@@ -239,7 +239,10 @@ def schedule(
         wanted = saved / market.costs.logit_row
         n_logits += jnp.clip(wanted - (unread - granted), 0, n_chunk).astype(jnp.int32)
         logit_rows = rows
-    logit_rows = logit_rows if state.logits is None else len(state.logits)
+    if state.logits is not None:
+        if len(state.logits) < logit_rows:
+            raise ValueError(f"state.logits needs {logit_rows} rows, and has {len(state.logits)}")
+        logit_rows = len(state.logits)
 
     tables, none = take(state.tables, slots), jnp.zeros_like(slots)
     sequences = Sequences(only(granted > 0, slots), tables, seen, n_chunk, n_nodes, none, n_logits)

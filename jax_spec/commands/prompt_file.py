@@ -44,7 +44,8 @@ def _record(text: str) -> dict[str, Any]:
     try:
         record = json.loads(text)
     except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON: {error.msg} at column {error.colno}") from None
+        problem = f"{error.msg} at column {error.colno}"
+        raise ValueError(f"not JSON ({problem}): each line must be one whole object") from None
     if not isinstance(record, dict):
         raise ValueError("each line must be one JSON object")
     record = {

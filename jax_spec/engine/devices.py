@@ -27,14 +27,14 @@ Program = Callable[..., tuple[Any, Any]]
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
 
-def _jit(program: Program, function: Program) -> Program:
+def _jit(program: Program, function: Program) -> jax.stages.Wrapped:
     return jax.jit(
         functools.update_wrapper(function, program), donate_argnums=1, compiler_options=_OPTIONS
     )
 
 
 @functools.cache
-def jitted(program: Program, **statics: Any) -> Program:
+def jitted(program: Program, **statics: Any) -> jax.stages.Wrapped:
     return _jit(program, functools.partial(program, **statics))
 
 

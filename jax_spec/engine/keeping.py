@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import serialize_executable
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from jax_spec.engine import saved
 from jax_spec.engine.devices import OneDevice, Program, Results, jitted
@@ -47,10 +47,10 @@ class KeepingDevice(OneDevice):
     def _load(self, program: Program, statics: dict[str, Any], arguments: Sequence[Any]) -> Any:
         path = saved.file_for("programs", _describe(program, statics, arguments))
         with contextlib.suppress(Exception):  # a damaged file can raise anything
-            parts = pickle.loads(path.read_bytes())
-            return serialize_executable.deserialize_and_load(
-                *parts, execution_devices=jax.local_devices()[:1]
+            code, inputs, outputs = pickle.loads(path.read_bytes())
+            return deserialize_and_load(
+                code, inputs, outputs, execution_devices=jax.local_devices()[:1]
             )
         compiled = jitted(program, **statics).lower(*arguments).compile()
-        saved.keep(path, pickle.dumps(serialize_executable.serialize(compiled)))
+        saved.keep(path, pickle.dumps(serialize(compiled)))
         return compiled
