@@ -8,8 +8,11 @@ import tempfile
 from pathlib import Path
 
 import jax
+import jaxlib
 
-from jax_spec.kernels.native import cpu
+from jax_spec.kernels.native import cpu, modes
+
+MOST_FILES = 200  # of one kind; those that were read longest ago go
 
 
 def folder(kind: str) -> Path:
@@ -19,8 +22,8 @@ def folder(kind: str) -> Path:
 
 def file_for(kind: str, description: str) -> Path:
     """Named after the description, this machine and this build."""
-    machine = platform.node(), jax.devices()[0].device_kind, cpu.instruction_set()
-    build = jax.__version__, os.path.getsize(str(cpu.__file__))
+    machine = platform.node(), jax.devices()[0].device_kind, cpu.instruction_set(), modes()
+    build = jax.__version__, jaxlib.__version__, os.path.getsize(str(cpu.__file__))
     return folder(kind) / hashlib.sha256(repr((description, machine, build)).encode()).hexdigest()
 
 
@@ -28,6 +31,8 @@ def keep(path: Path, content: bytes) -> None:
     """Write the file whole, or where that is not allowed, not at all."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(content)
-        os.replace(file.name, path)
+        with tempfile.TemporaryDirectory(dir=path.parent.parent) as scratch:
+            (partial := Path(scratch, path.name)).write_bytes(content)
+            partial.replace(path)
+        for unused in sorted(path.parent.iterdir(), key=os.path.getatime)[:-MOST_FILES]:
+            unused.unlink()

@@ -54,6 +54,11 @@ def on_cpu_path() -> bool:
     return jax.default_backend() == "cpu" and not _as_accelerator.value
 
 
+def modes() -> tuple[bool, ...]:
+    """Which of the contexts above hold. They change what is traced, unseen by `jax.config`."""
+    return _definitions_only.value, _as_accelerator.value, _experimental.value
+
+
 def instruction_sets() -> list[str]:
     """The instruction sets that this CPU can run, slowest first. The last is the default."""
     return cpu.instruction_sets()

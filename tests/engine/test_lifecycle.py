@@ -1,6 +1,9 @@
 """Requests and weights coming and going."""
 
 import concurrent.futures
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import jax
@@ -9,7 +12,7 @@ import numpy as np
 import pytest
 from support import exactly, random_prompts, small_engine, tiny
 
-from jax_spec import Engine, GenerationError, SamplingParams, decode, models
+from jax_spec import Engine, GenerationError, SamplingParams, decode, kernels, models
 from jax_spec.engine import keeping, saved
 
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
@@ -232,8 +235,39 @@ def test_kept_programs_serve_the_next_engine_and_damaged_ones_are_made_again(
     with monkeypatch.context() as patch:
         patch.setattr(keeping, "jitted", None)
         assert answers() == expected
-        with pytest.raises(TypeError, match="not callable"):  # other shapes need other programs
+        with pytest.raises(AttributeError):  # other shapes need other programs
             answers(max_len=99)
+        with pytest.raises(AttributeError), kernels.definitions():  # and so do other kernels
+            answers()
     for path in tmp_path.glob("programs/*"):
         path.write_bytes(path.read_bytes()[:-50])
     assert answers() == expected
+
+
+def test_programs_are_kept_whole_where_jax_has_a_cache_of_its_own(folder, tmp_path):
+    script = """if True:
+        import sys
+        from jax_spec import Engine, SamplingParams, engine
+
+        def answer(keep):
+            one = Engine.from_pretrained(sys.argv[1], draft=None, keep_programs=keep)
+            return one.generate([[1, 2]], SamplingParams(temperature=0))[0].token_ids
+
+        expected = answer(False)
+        engine.devices.jitted.cache_clear()
+        assert answer(True) == answer(True) == expected
+    """
+    environment = os.environ | {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    subprocess.run([sys.executable, "-c", script, folder], env=environment, check=True)
+
+
+def test_the_files_that_were_read_longest_ago_make_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved, "MOST_FILES", 2)
+    for name, read_at in ("a", 2), ("b", 1), ("c", 3):
+        saved.keep(tmp_path / "kind" / name, b"")
+        os.utime(tmp_path / "kind" / name, (read_at, 0))
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["a", "c", "kind"]
