@@ -167,7 +167,8 @@ def search(
 ) -> tuple[Search, SearchReport]:
     """One pass for several beam searches: a prompt chunk, or a token for every beam."""
     state, pools = replace(search[0], tables=tables), search[1]
-    batch, _ = speculate.schedule(weights.model, state, groups.ravel(), rows)
+    # Padded to the widest search, the beams may need more logits than the state has room for.
+    batch, _ = speculate.schedule(weights.model, replace(state, logits=None), groups.ravel(), rows)
     sequences = batch.sequences
     cache, output = weights.model.forward(state.cache, batch)
     scored = only(sequences.n_nodes.reshape(groups.shape)[:, :1] > 0, groups)

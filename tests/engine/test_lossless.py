@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import exactly, no_compilation, random_prompts, small_engine, tiny
 
-from jax_spec import SamplingParams, kernels
+from jax_spec import Engine, SamplingParams, kernels
 from jax_spec.checks import Oracle
 
 MIXED = [
@@ -229,3 +229,10 @@ class TestWithADraftThatIsAlwaysRight:
         out = check(bad_words=[phrase], max_tokens=30)
         assert phrase not in out.text
         assert out.text[: start + 2] == full.text[: start + 2]
+
+
+def test_more_searches_at_once_than_a_pass_has_rows_for(lookup, plain):
+    params, prompts = SamplingParams(num_beams=2, max_tokens=6), PROMPTS[:4] * 2
+    wide = Engine(lookup.config, lookup.params, slots=16, token_budget=16, tree_size=4)
+    alone = [plain.generate([prompt], params)[0].token_ids for prompt in prompts]
+    assert [out.token_ids for out in wide.generate(prompts, params)] == alone
