@@ -2,9 +2,9 @@
 
 import functools
 import hashlib
-import json
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -61,11 +61,15 @@ def _save_arrays(path: Path, arrays: Sequence[Any]) -> None:
     partial.replace(path)
 
 
-def _claim(work: Path, output: Path, identity: object) -> None:
-    """Make the work folder, or make sure that it is this very run's."""
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()
+
+
+def _claim(work: Path, output: Path, digest: str) -> None:
+    """Make the work folder, or make sure that its examples are this very run's."""
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise ValueError(f"{output} already exists: choose another output")
-    digest, stamp = hashlib.sha256(json.dumps(identity).encode()).hexdigest(), work / "run.sha256"
+    stamp = work / "run.sha256"
     work.mkdir(parents=True, exist_ok=True)
     if not any(work.iterdir()):
         stamp.write_text(digest)
@@ -97,7 +101,9 @@ def train(
     config, tokens = head.head_config(target, size), [engine.encode(prompt) for prompt in prompts]
     if not tokens:
         raise ValueError("training needs at least one prompt")
-    _claim(work, output, [target_name, repr(target), tokens, asdict(recipe)])
+    weights = {name: zlib.crc32(np.asarray(x).tobytes()) for name, x in engine.params.items()}
+    answers = recipe.texts, recipe.max_tokens, recipe.temperature, recipe.seed
+    _claim(work, output, _digest(target, weights, tokens, answers))
 
     def answer(numbers: range) -> Examples:
         rng = np.random.default_rng([recipe.seed, numbers.start])
@@ -119,7 +125,8 @@ def train(
     teacher = objective.Teacher.of(target, engine.params, head.frequent_tokens(counts, size))
     transform = objective.optimizer(recipe.learning_rate, recipe.updates)
     params: Any = head.init(config, teacher, jax.random.key(recipe.seed))
-    done, state, checkpoint = 0, transform.init(params), work / "checkpoint.npz"
+    done, state = 0, transform.init(params)
+    checkpoint = work / f"{_digest(recipe)}.npz"  # another recipe starts over on the same examples
     if checkpoint.exists():
         with np.load(checkpoint) as saved:
             done, params, state = jax.tree.unflatten(

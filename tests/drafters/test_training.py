@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 from support import END_OF_TURN, random_prompts, small_engine
 
-from jax_spec import SamplingParams, training
+from jax_spec import Engine, SamplingParams, training
 from jax_spec.training import run, texts
 
 RECIPE = training.Recipe(
@@ -101,6 +101,16 @@ def test_an_interrupted_run_resumes_to_the_same_head(trained, plain, tmp_path, m
     assert not (tmp_path / "head").exists()
     with pytest.raises(ValueError, match="another run"):
         next(training.train(plain, PROMPTS, tmp_path / "head", replace(RECIPE, seed=1)))
+    moved = Engine(plain.config, {name: 2 * x for name, x in plain.params.items()}, draft=None)
+    monkeypatch.setattr(moved, "encode", plain.encode)
+    with pytest.raises(ValueError, match="another run"):
+        next(training.train(moved, PROMPTS, tmp_path / "head", RECIPE))
+    with monkeypatch.context() as patch:  # another rate starts over, and generates nothing
+        patch.setattr(texts, "answered", None)
+        slower = training.train(
+            plain, PROMPTS, tmp_path / "head", replace(RECIPE, learning_rate=1e-4)
+        )
+        assert next(now.done for now in slower if now.stage == "training") == 1
 
     monkeypatch.undo()
     resumed = [
