@@ -61,9 +61,7 @@ def _keep_compiled_code() -> None:
 @contextlib.contextmanager
 def _session() -> Iterator[None]:
     """Start quickly, and report bad input in one line."""
-    gc.set_threshold(
-        100_000
-    )  # imports and tracing make objects that mostly stay: it saves a second
+    gc.set_threshold(100_000)  # imports and tracing make objects that mostly stay
     atexit.register(gc.freeze)
     try:
         _keep_compiled_code()

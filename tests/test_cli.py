@@ -224,7 +224,8 @@ def test_an_unreadable_file_says_why(tmp_path, content, message):
 
 
 def test_bench_compares_each_drafter_with_plain_decoding(invoke):
-    table = invoke("--max-tokens", 30, "--tree-size", 8, command="bench").stdout
+    flags = "--max-tokens", 30, "--tree-size", 8, "--draft", "lookup", "--draft", "none"
+    table = invoke(*flags, command="bench").stdout
     rows = [row.split() for row in table.splitlines()]
     plain, lookup = (row for row in rows if row[-1:] == ["yes"])
     assert (plain[0], plain[3:5], lookup[0]) == ("none", ["1.00", "1.00"], "lookup")

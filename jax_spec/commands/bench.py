@@ -62,11 +62,11 @@ def run(job: Job, drafts: Sequence[str], path: Path | None, count: int, lookup: 
         "same tokens",
         box=box.SIMPLE,
     )
-    plain = None
-    for draft in [None, *["lookup"] * lookup, *drafts]:
+    plain, models = None, [draft for draft in drafts if draft not in ("lookup", "none")]
+    for draft in [None, *["lookup"] * (lookup or "lookup" in drafts), *models]:
         options = {
             "draft": draft,
-            "draft_options": {"lookup": lookup} if draft in drafts else {},
+            "draft_options": {"lookup": lookup} if draft in models else {},
             "prefix_caching": False,
         }
         engine, tally = replace(job, options=job.options | options).load(), Tally()

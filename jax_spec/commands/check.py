@@ -128,9 +128,10 @@ def cases() -> Iterator[Case]:
 
     panels = linear.pack((normal(70, 48) / 7).astype(jnp.bfloat16), linear.Gate.NONE)
     yield (slimming := Case(slim.slim, (panels.at[1, 2, 3].multiply(1e-6),)))
-    matrix, x = slimming()[:3], normal(n, 48)
-    yield Case(linear.linear, (x, *matrix, None, normal(n, 70), count), {"features": 70})
-    yield Case(linear.embed, (*matrix, below(70, n), count), {"features": 48})
+    for matrix in (panels, None, None), slimming()[:3]:
+        operands = normal(n, 48), *matrix, None, normal(n, 70), count
+        yield Case(linear.linear, operands, {"features": 70})
+        yield Case(linear.embed, (*matrix, below(70, n), count), {"features": 48})
     yield Case(norm.rms_norm, (normal(n, 48), normal(48), rows, None, count), {"eps": 1e-6})
 
     groups, stacked = below(2, n, 3), jax.vmap(slim.slim)(jnp.stack([panels, -panels]))[:3]

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
-from jax_spec.decode.params import SamplingParams, is_integer
+from jax_spec.decode.params import GREEDY_BELOW, SamplingParams, is_integer
 from jax_spec.kernels.noise import stream_key
 from jax_spec.pytree import pytree
 
@@ -61,6 +61,11 @@ class Settings:
     early_stopping: Int32[Array, " n"]
     posterior_threshold: Float32[Array, " n"]
     posterior_alpha: Float32[Array, " n"]
+
+    @property
+    def greedy(self) -> Bool[Array, " n"]:
+        """Whether each request takes the likeliest token."""
+        return self.temperature < GREEDY_BELOW
 
 
 @pytree

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
-from jax_spec.decode.params import GREEDY_BELOW
 from jax_spec.decode.state import State, Status, write
 from jax_spec.kernels import noise
 from jax_spec.kernels.penalties import penalize
@@ -96,11 +95,9 @@ def apply_rules(state: State, logits: Logits, slots: Slots, rows: Int32[Array, "
 def temper(state: State, scores: Scores, slots: Slots) -> Distribution:
     """Temperature, then min-p, top-k and top-p."""
     settings, top_p = take((state.settings, state.top_p), slots)
-    greedy = settings.temperature < GREEDY_BELOW
-    live = (slots >= 0) & ~greedy
-    return Distribution(
-        truncate(scores, live, settings.temperature, settings.top_k, top_p, settings.min_p), greedy
-    )
+    live = (slots >= 0) & ~settings.greedy
+    kept = truncate(scores, live, settings.temperature, settings.top_k, top_p, settings.min_p)
+    return Distribution(kept, settings.greedy)
 
 
 def process(

@@ -7,6 +7,7 @@ from jax_spec.drafters.interface import Context, Drafter, NoDraft, Sizes, Verdic
 from jax_spec.drafters.loading import load
 from jax_spec.drafters.lookup import Lookup
 from jax_spec.drafters.medusa import Medusa
+from jax_spec.drafters.neural import Neural
 from jax_spec.drafters.pricing import Costs, PassCost
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Growing",
     "Lookup",
     "Medusa",
+    "Neural",
     "NoDraft",
     "PassCost",
     "Sizes",

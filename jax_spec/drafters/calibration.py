@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32
 
 from jax_spec import decode
-from jax_spec.decode.params import GREEDY_BELOW
 from jax_spec.pytree import pick, pytree, take
 from jax_spec.tree import Candidates, Source, Tree
 
@@ -22,7 +21,7 @@ def _logit(probs: Float32[Array, "..."]) -> Float32[Array, "..."]:
 def _kinds(
     sources: Int32[Array, "n ..."], state: decode.State, slots: Int32[Array, " n"]
 ) -> Int32[Array, "n ..."]:
-    sampling = take(state.settings.temperature, slots) >= GREEDY_BELOW
+    sampling = ~take(state.settings.greedy, slots)
     return sources % COMBINATIONS + COMBINATIONS * sampling.reshape(-1, *[1] * (sources.ndim - 1))
 
 

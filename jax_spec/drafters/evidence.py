@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jax_spec.decode.params import GREEDY_BELOW
 from jax_spec.drafters.interface import Context
 from jax_spec.pytree import take
 from jax_spec.tree import Candidates
@@ -58,8 +57,9 @@ def anticipate(
     The target takes the argmax of its logits plus noise that we know. What we do not know is our
     own error, and `sharpness` says how small that is.
     """
-    temperature = take(context.decode.settings.temperature, context.slots)[:, None, None]
-    noise = context.noise(level, tokens) * jnp.where(temperature < GREEDY_BELOW, 0, temperature)
+    settings = take(context.decode.settings, context.slots)
+    temperature = jnp.where(settings.greedy, 0, settings.temperature)[:, None, None]
+    noise = context.noise(level, tokens) * temperature
     known = jnp.where(tokens >= 0, probs, 0)
     scores = sharpness * (jnp.log(known) + noise)
     # The tokens that are not listed compete as one: each is at most as likely as the last listed.

@@ -25,6 +25,7 @@ from jax_spec.kernels.noise import scramble
 from jax_spec.kernels.select import top_log_probs
 from jax_spec.pytree import pick, put, pytree, static, take
 from jax_spec.tree import Candidates, Frontier, Source
+from jax_spec.tree.tree import MAX_NODES
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ COPY_ODDS = {"x": 0.13, "xx": 1.3, "xxxx": 6.0, "xxxxxxxx": 8.0}
 RECYCLED_ODDS = {"": 0.22, "xx_": 0.38, "x": 2.8, "xx": 2.3}  # times the token's probability
 SUCCESSORS = 6
 NEWEST_SHARE = 0.35  # of an entry, when the target predicts after the same pattern again
+_RANGES = {"depth": (1, MAX_NODES), "width": (0, MAX_NODES), "table_size": (1, 2**24)}
 
 
 @pytree
@@ -122,6 +124,11 @@ class Lookup(Growing):
     table_size: int = static(default=2**18)
     fanout = 8
     choices = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            if not (type(size := getattr(self, name)) is int and low <= size <= high):
+                raise ValueError(f"{name} must be an integer from {low} to {high}, not {size!r}")
 
     @property
     def prompt_gain(self) -> float:

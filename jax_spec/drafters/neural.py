@@ -71,11 +71,12 @@ class Neural(Growing):
 
     @property
     def depth(self) -> int:  # type: ignore[override]
-        # An accelerator pays for a pass at every level, wanted or not.
+        """Lookup may go on below the network, unless every level costs a pass, as on a GPU."""
         return max(self.levels, self.lookup.depth if self.lookup and on_cpu_path() else 0)
 
     @property
     def fanout(self) -> int:  # type: ignore[override]
+        """The candidates of both sources."""
         return self.children + (self.lookup.fanout if self.lookup else 0)
 
     @property
@@ -170,7 +171,7 @@ class Neural(Growing):
         if not context.sizes.sampled:
             return state, best
         state, drawn = self._draw(state, context, frontier, logits, rows)
-        greedy = take(context.decode.settings.temperature, context.slots) < GREEDY_BELOW
+        greedy = take(context.decode.settings.greedy, context.slots)
         return state, jax.tree.map(functools.partial(jnp.where, greedy[:, None, None]), best, drawn)
 
     def _columns(self, context: Context, logits: Logits) -> int:

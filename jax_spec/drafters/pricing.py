@@ -5,7 +5,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec import decode
-from jax_spec.decode.params import GREEDY_BELOW
 from jax_spec.pytree import pytree, static, take
 
 Scalar = Float32[Array, ""]
@@ -87,7 +86,7 @@ class Market:
         running = text.running(slots) >= 0
         count = jnp.maximum(running.sum(), 1)
         context = jnp.where(running, take(text.lengths, slots), 0).sum() / count
-        sampling = (running & (take(text.settings.temperature, slots) >= GREEDY_BELOW)).any()
+        sampling = (running & ~take(text.settings.greedy, slots)).any()
         return cls(costs, count, context, sampling, gains, len(slots))
 
     @property

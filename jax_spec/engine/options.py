@@ -27,6 +27,8 @@ _RANGES = {
     "cache_bytes": (1, 2**62),
 }
 _LIMITS = [one.name for one in fields(decode.Limits) if one.name not in ("vocab_size", "max_len")]
+_LOOKUP_OPTIONS = [one.name for one in fields(Lookup)]
+_LOADING_OPTIONS = ["lookup", "levels", "width", "children", "choices"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +73,11 @@ class Options:
             )
         if self.draft_options and not named:
             raise ValueError("draft_options need a draft that is given by name")
+        known = _LOOKUP_OPTIONS if self.draft == "lookup" else _LOADING_OPTIONS
+        if unknown := self.draft_options.keys() - known:
+            raise ValueError(
+                f"draft_options for this draft are {', '.join(known)}, not {unknown.pop()!r}"
+            )
         for name, size in self.limits.items():
             if name not in _LIMITS or not (is_integer(size) and 0 <= size <= MAX_ENTRIES):
                 raise ValueError(

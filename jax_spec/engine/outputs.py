@@ -14,9 +14,7 @@ class Completion:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)  # a stop token stays here, and out of `text`
     logprobs: list[float] = field(default_factory=list)
-    top_logprobs: list[dict[int, float]] = field(
-        default_factory=list
-    )  # if `logprobs` was asked for
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)  # if asked for
     finish_reason: FinishReason | None = None  # None while it runs
     steps: int = 0  # the target's passes that produced tokens
     score: float | None = None  # what beam search ranked it by

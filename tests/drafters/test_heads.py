@@ -86,7 +86,7 @@ def test_a_head_equals_its_numpy_twin_after_chunks_and_accepted_paths(name, tmp_
         text = (PROMPT + [7] * 30)[: lengths[step]]
         tree = jax.tree.map(lambda x, step=step: x[step, 0], trees)
         hidden = [
-            np.float64(x)[: len(text) - 1]
+            np.float64(x[: len(text) - 1])
             for x in all_hidden(model, np.int32((text * 3)[:48]), np.int32(len(text)))
         ]
         drafted = {0: []}

@@ -53,6 +53,8 @@ def test_a_bad_prompt_is_refused_and_the_engine_keeps_working(lookup, prompt, me
         {"slots": 0},
         {"cache_bytes": 10},
         {"draft": 5},
+        {"draft_options": {"levels": 4}},
+        {"draft_options": {"depth": 4}, "draft": "some/model"},
         {"seed": "x"},
         {"limits": {"bad_words": 10**9}},
         {"limits": {"badwords": 1}},
@@ -62,6 +64,12 @@ def test_a_bad_prompt_is_refused_and_the_engine_keeps_working(lookup, prompt, me
 def test_a_bad_option_is_refused_by_name(folder, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         Engine.from_pretrained(folder, **option)
+
+
+@pytest.mark.parametrize("option", [{"depth": 0}, {"width": 2.0}, {"table_size": 2**40}], ids=str)
+def test_a_bad_size_for_lookup_is_refused_by_name(folder, option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        Engine.from_pretrained(folder, draft_options=option)
 
 
 @pytest.mark.parametrize(
