@@ -32,7 +32,7 @@ def _timed_rows() -> tuple[int, ...]:
 
 
 def _time_passes(devices: OneDevice, weights: Weights) -> np.ndarray:
-    """The median of several rounds. More rows never take less time."""
+    """The lower quartile of several rounds, since noise only adds. More rows never take less."""
     counts, nothing = _timed_rows(), [()] * devices.replicas
     cache, _ = devices.run(programs.init_rehearsal, weights, None, nothing, most=counts[-1])
 
@@ -49,7 +49,8 @@ def _time_passes(devices: OneDevice, weights: Weights) -> np.ndarray:
     rounds = [list(map(seconds, counts))]
     more = devices.agree(np.int32(np.clip(SECONDS / sum(rounds[0]), 2, 12)))
     rounds += [list(map(seconds, counts)) for _ in range(int(more))]
-    return np.minimum.accumulate(np.median(rounds, 0)[::-1])[::-1]
+    quiet = np.quantile(rounds, 0.25, axis=0, method="lower")
+    return np.minimum.accumulate(quiet[::-1])[::-1]
 
 
 def _file_for(devices: OneDevice, model: Decoder) -> Path:
