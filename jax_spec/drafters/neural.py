@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec.decode.params import GREEDY_BELOW
-from jax_spec.decode.token import position_keys
+from jax_spec.decode.token import position_keys, temper
 from jax_spec.drafters.evidence import anticipate, merge
 from jax_spec.drafters.growing import Growing
 from jax_spec.drafters.interface import Context, Sizes, Verdict
@@ -19,8 +19,9 @@ from jax_spec.drafters.lookup import Lookup
 from jax_spec.kernels import noise
 from jax_spec.kernels.cache import find_cells
 from jax_spec.kernels.native import on_cpu_path, when
+from jax_spec.kernels.sampling import draw
 from jax_spec.kernels.select import Logits, read_rows, top_log_probs
-from jax_spec.pytree import only, put, pytree, static, take
+from jax_spec.pytree import only, pick, put, pytree, static, take
 from jax_spec.tree import Candidates, Choices, Frontier, Source
 from jax_spec.workspace import Workspace
 
@@ -177,6 +178,16 @@ class Neural(Growing):
     def _columns(self, context: Context, logits: Logits) -> int:
         return min(logits.shape[1], context.sizes.vocab_size)
 
+    def _by_token(
+        self, context: Context, logits: Logits, rows: PerNode
+    ) -> Float32[Array, "nodes vocab"]:
+        """Each node's logits under the target's ids, and -inf for those that the network lacks."""
+        vocab, columns = context.sizes.vocab_size, self._columns(context, logits)
+        own = read_rows(logits, rows.ravel(), columns)
+        if self.vocabulary is None:
+            return jnp.pad(own, [(0, 0), (0, vocab - columns)], constant_values=-jnp.inf)
+        return jnp.full((len(own), vocab), -jnp.inf).at[:, self.vocabulary].set(own)
+
     def _likeliest(
         self, context: Context, frontier: Frontier, logits: Logits, rows: PerNode
     ) -> Candidates:
@@ -185,6 +196,27 @@ class Neural(Growing):
         )
         if self.vocabulary is not None:
             tokens = only(tokens >= 0, take(self.vocabulary, tokens))
+        sampling = ~take(context.decode.settings.greedy, context.slots)
+        slots = only((rows >= 0) & sampling[:, None], context.slots[:, None]).ravel()
+
+        def with_own_pick() -> tuple[Array, Array]:
+            """When hot, the noise often lifts a token from far down. It takes the last place."""
+            text = context.decode
+            own = temper(text, self._by_token(context, logits, rows), slots)
+            keys = position_keys(text, slots, frontier.level)
+            picked = draw(own.scores, slots >= 0, own.greedy, keys)[:, None]
+            behind = pick(own.scores, picked) * take(text.settings.temperature, slots)[:, None]
+            new = (picked >= 0) & (tokens != picked).all(1, keepdims=True)
+            place = new & (jnp.arange(self.children) == self.children - 1)
+            return (
+                jnp.where(place, log_probs[:, :1] + behind, log_probs),
+                jnp.where(place, picked, tokens),
+            )
+
+        if not context.sizes.sampled:
+            log_probs, tokens = lax.cond(
+                (slots >= 0).any(), with_own_pick, lambda: (log_probs, tokens)
+            )
         tokens, probs = (x.reshape(*rows.shape, -1) for x in (tokens, jnp.exp(log_probs)))
         return Candidates.of(
             tokens, anticipate(context, frontier.level, tokens, probs, SHARPNESS), Source.MODEL
@@ -199,16 +231,10 @@ class Neural(Growing):
         rows: PerNode,
     ) -> tuple[NeuralState, Candidates]:
         """Children drawn without replacement, scored by rank so that none decides its own fate."""
-        vocab, columns = context.sizes.vocab_size, self._columns(context, logits)
-        temperature = jnp.maximum(
-            take(context.decode.settings.temperature, context.slots), GREEDY_BELOW
-        )
-        own = (
-            read_rows(logits, rows.ravel(), columns).reshape(*rows.shape, -1)
-            / temperature[:, None, None]
-        )
-        ids = jnp.arange(columns) if self.vocabulary is None else self.vocabulary
-        q = jnp.zeros((*rows.shape, vocab)).at[..., ids].set(jax.nn.softmax(own))
+        vocab = context.sizes.vocab_size
+        temperature = take(context.decode.settings.temperature, context.slots).clip(GREEDY_BELOW)
+        own = self._by_token(context, logits, rows).reshape(*rows.shape, vocab)
+        q = jax.nn.softmax(own / temperature[:, None, None])
         state, slots = state.claim(context.slots, frontier.entries, rows >= 0)
         state = replace(state, workspace=state.workspace.scatter_probs(slots, q))
 

@@ -119,12 +119,13 @@ def test_no_step_copies_a_cache_or_a_table(folders, name):
     assert not copied & {",".join(map(str, x.shape)) for x in large}
 
 
-def test_the_target_drafting_for_itself_is_nearly_always_right(folder):
+@pytest.mark.parametrize("heat", [{"temperature": 0.7}, {"temperature": 5, "top_k": 100}], ids=str)
+def test_the_target_drafting_for_itself_is_nearly_always_right(folder, heat):
     """Even when it samples, because it knows the noise; and even on int8 weights."""
     engine = small_engine(
         folder, draft=folder, draft_options={"lookup": False, "levels": 4, "width": 2}, slots=1
     )
     completions = engine.generate(
-        PROMPTS[:4], SamplingParams(seed=0, temperature=0.7, max_tokens=41, ignore_eos=True)
+        PROMPTS[:4], SamplingParams(seed=0, max_tokens=41, ignore_eos=True, **heat)
     )
     assert 4 * 40 / sum(out.steps - 1 for out in completions) > 3.3
