@@ -8,7 +8,7 @@ turns, a dispatch at a time, so that a noisy neighbour slows them alike.
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated
@@ -41,7 +41,7 @@ class Cell:
         return f"{self.batch} x ({self.context:,} + {self.max_tokens}), T = {self.temperature:g}"
 
 
-LEAST_SECONDS = 6  # of plain decoding in a cell, which gets new batches until then
+LEAST_SECONDS = 10  # of plain decoding in a cell, which gets new batches until then
 CELLS = [
     Cell(1, 100, 96, 0),
     Cell(1, 100, 96, 1),
@@ -101,6 +101,9 @@ def measure(name: str, file: Path) -> dict[str, list[float]]:
     """Plain tokens per second, then each drafter's speed as a multiple of that."""
     model, drafts = MODELS[name]
     engines = [fresh_engine(model, draft=draft) for draft in (None, *drafts)]
+    for engine in engines:  # where a copy of the weights happens to lie moves its speed by 4%
+        runner = engine._core.runner
+        runner.weights = replace(runner.weights, model=engines[0].model)
     for engine, (n, tokens) in itertools.product(engines, [(1, 96), (2, 2), (16, 2)]):
         engine.generate([WARM_UP], SamplingParams(n=n, max_tokens=tokens, seed=0))
     columns = {

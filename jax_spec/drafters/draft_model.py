@@ -69,7 +69,7 @@ class DraftModel(Neural):
         # Reading the text so far must be repaid by the tokens that are still to come.
         prices, lag = context.prices, jnp.maximum(roots - seen - context.sizes.tree_size, 0)
         to_come = jnp.minimum(take(text.remaining, slots), LIKELY_ANSWER)
-        margin = 1 - prices.floors[:2].max() - prices.draft_pass / context.ready.sum().clip(1)
+        margin = prices.cheapness - prices.draft_pass / context.ready.sum().clip(1)
         saved = to_come * BEST_SAVING * margin
         affordable = context.sizes.sampled | (lag * prices.draft_token <= jnp.maximum(saved, 0))
         reading = (frontier.level == 0) & (slots >= 0) & ~context.ready & (prices.cheapness > 0)

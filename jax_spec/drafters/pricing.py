@@ -1,25 +1,29 @@
 """What drafting costs in time, and so what a draft must gain in tokens to be worth making."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec import decode
+from jax_spec.kernels.native import on_cpu_path
 from jax_spec.pytree import pytree, static, take
 
 Scalar = Float32[Array, ""]
-# Recent tokens per request and step, net of all that drafting cost: when greedy, and when sampling.
-Gains = Float32[Array, " 2"]
+# Recent tokens per request and step, net of all that drafting cost: when greedy and when sampling,
+# for each of the `BATCHES`.
+Gains = Float32[Array, "2 batches"]
 
 DEAR = 0.5  # where a row costs this share of a token, only sure copies pay, and nothing is invested
 HOPELESS = 0.7  # and at this share, not even building a tree
 LIKELY_ANSWER = 256  # tokens that an investment may count on, however many a request allows
 DRAFT_ROWS = 4  # for each request, in a typical pass of a drafter's network
-FURTHER_TREE = 0.12  # what each further tree of a step costs, relative to the first
-LAGGING = 0.25  # a batch ends with its slowest request, which gains n ** -LAGGING of the mean
+FURTHER_TREE = 0.12  # what each further tree of a step costs a CPU, relative to the first
+SLOWEST = 0.3  # a batch ends with its slowest request, which gains 1 / √n of the mean, or this
 PACE_PER_GAIN = 0.6  # the gain is per step, and steps that draft are longer
 
-FIRST_GAINS = 0.3, 0.05  # for greedy requests, and for a batch in which any samples
+BATCHES = 1, 2, 4, 7, 13  # the fewest requests in each
+FIRST_GAINS = np.array([[0.3], [0.05]]) / BATCHES
 FORGETTING = 0.05
 CURIOSITY = 0.0003  # a drafter that loses is retried for CURIOSITY / FORGETTING of the time
 FRESH_CREDIT = 0.015  # a new request may be easier than the last
@@ -90,9 +94,14 @@ class Market:
         return cls(costs, count, context, sampling, gains, len(slots))
 
     @property
+    def kind(self) -> tuple[Array, Array]:
+        """Where steps like this one have their gain."""
+        return self.sampling.astype(int), (self.requests >= np.array(BATCHES[1:])).sum()
+
+    @property
     def gain(self) -> Scalar:
         """For requests like these."""
-        return jnp.where(self.sampling, self.gains[1], self.gains[0])
+        return self.gains[self.kind]
 
     def step(self, rows: Array) -> Float32[Array, "..."]:
         """The time of a target pass with this many rows."""
@@ -106,7 +115,8 @@ class Market:
     def drafting(self, passes: Array | int) -> Scalar:
         """The time to build all trees, with this many passes of the drafter's network."""
         one = self.costs.draft(DRAFT_ROWS * self.requests, self.requests, self.context)
-        return self.costs.building * (1 + FURTHER_TREE * (self.lanes - 1)) + passes * one
+        further = FURTHER_TREE * (self.lanes - 1) if on_cpu_path() else 0
+        return self.costs.building * (1 + further) + passes * one
 
     def prices(self, nodes: int, rows: int) -> Prices:
         """For trees of up to `nodes` nodes, in a step that has room for `rows`."""
@@ -127,8 +137,8 @@ class Market:
 
         A running mean. Below 0 drafting rests, and the gain creeps up until the next try.
         """
-        accepted = jnp.maximum(counts - 1, 0).sum() / self.requests * self.requests**-LAGGING
-        net = accepted - extra_time / self.plain
+        accepted = jnp.maximum(counts - 1, 0).sum() / self.requests
+        net = accepted * jnp.maximum(self.requests**-0.5, SLOWEST) - extra_time / self.plain
         change = FORGETTING * (net - jnp.maximum(self.gain, 0)) + CURIOSITY
         change = counts.any() * change + FRESH_CREDIT * fresh / self.requests
-        return self.gains + change * (jnp.arange(2) == self.sampling)
+        return self.gains.at[self.kind].add(change)

@@ -23,12 +23,20 @@ CPU_ROWS = (1, 3, 6, 9, 12, 16, 24, 40)  # among them, where a tile of each CPU 
 ACCELERATOR_ROWS = (4, 16, 64, 256)  # the runner's shapes, since padding costs as much as a row
 SECONDS = 0.7  # spent on each network, unless three rounds take longer
 BUILDING_SECONDS = 7e-4
+# A CPU's arithmetic hides behind its wait for the weights, and on a shared machine that wait varies
+# by the minute. So that trees pay in its best minutes too, each row costs this share of its sums.
+UNHIDDEN = 0.3
 # How much slower than the GEMM attention streams bytes, and how much slower it multiplies.
 KEY_SLOWDOWN, SCORE_SLOWDOWN = 1.3, 2.0
 
 
 def _timed_rows() -> tuple[int, ...]:
     return CPU_ROWS if kernels.on_cpu_path() else ACCELERATOR_ROWS
+
+
+def _rising(times: np.ndarray) -> np.ndarray:
+    """Lowered until none exceeds a later one."""
+    return np.minimum.accumulate(times[::-1])[::-1]
 
 
 def _time_passes(devices: OneDevice, weights: Weights) -> np.ndarray:
@@ -50,7 +58,7 @@ def _time_passes(devices: OneDevice, weights: Weights) -> np.ndarray:
     more = devices.agree(np.int32(np.clip(SECONDS / sum(rounds[0]), 2, 12)))
     rounds += [list(map(seconds, counts)) for _ in range(int(more))]
     quiet = np.quantile(rounds, 0.25, axis=0, method="lower")
-    return np.minimum.accumulate(quiet[::-1])[::-1]
+    return _rising(quiet)
 
 
 def _file_for(devices: OneDevice, model: Decoder) -> Path:
@@ -77,6 +85,9 @@ def _pass_cost(config: Config, streamed: int, seconds: np.ndarray, most_rows: in
     rows, timed = np.arange(most_rows + 1), _timed_rows()
     slope = (seconds[-1] - seconds[-3]) / (timed[-1] - timed[-3])
     by_rows = np.interp(rows, timed, seconds) + slope * np.maximum(rows - timed[-1], 0)
+    if kernels.on_cpu_path():
+        least = UNHIDDEN * slope * rows
+        by_rows = least + _rising(by_rows - least)
     numbers = 2 * config.layers * config.head_size
     key_bytes = numbers * config.kv_heads * jnp.dtype(config.dtype).itemsize
     per_key = KEY_SLOWDOWN * seconds[0] * key_bytes / streamed

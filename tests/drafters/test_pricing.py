@@ -12,7 +12,7 @@ from support import small_engine
 
 from jax_spec import SamplingParams, decode, kernels, speculate
 from jax_spec.drafters import Costs, DraftModel, Lookup, PassCost
-from jax_spec.drafters.pricing import Market
+from jax_spec.drafters.pricing import FIRST_GAINS, Market
 from jax_spec.engine import costs, saved
 
 VOCAB, STEPS = 50, 200
@@ -104,13 +104,29 @@ def test_a_prompt_gets_logits_as_far_as_its_answer_repays(max_tokens, logit_row,
     ]
 
 
+def test_a_row_that_was_timed_as_free_still_costs_and_dear_ones_stay_as_timed(plain):
+    timed = np.maximum(np.array(costs.CPU_ROWS), 12.0)
+    by_rows = costs._pass_cost(plain.config, 1, timed, 64).by_rows
+    assert (np.diff(by_rows) > 0.1).all()
+    np.testing.assert_allclose(by_rows[16:], np.arange(16, 65), rtol=1e-6)
+
+
+def test_a_crowd_that_loses_time_does_not_stop_a_lone_request_from_drafting():
+    requests = decode.prepare(LIMITS, [[1]] * 8, GREEDY)
+    text = decode.setup(decode.init(8, LIMITS), np.arange(8), requests)
+    crowd = Market.of(priced(), text, jnp.arange(8), jnp.array(FIRST_GAINS))
+    gains = crowd.next_gains(jnp.ones(8, int), 0, extra_time=100.0)
+    assert not replace(crowd, gains=gains).prices(4, 64).active
+    assert Market.of(priced(), text, jnp.arange(1), gains).prices(4, 64).active
+
+
 def test_costs_are_measured_once_and_a_damaged_table_again(folder, tmp_path, monkeypatch):
     def by_rows():
         return small_engine(folder, tree_size=None)._core.runner.weights.costs.target.by_rows
 
     monkeypatch.setattr(saved, "folder", tmp_path.joinpath)
     measured, [file] = by_rows(), tmp_path.glob("costs/*")
-    np.testing.assert_allclose(measured[np.array(costs.CPU_ROWS)], json.loads(file.read_text()))
+    assert measured[costs.CPU_ROWS[-1]] == pytest.approx(json.loads(file.read_text())[-1])
     assert (np.diff(measured) >= 0).all()
 
     file.write_text(json.dumps([2 * rows for rows in costs.CPU_ROWS]))
