@@ -2,75 +2,62 @@
 
     python -m benchmarks.race --model HuggingFaceTB/SmolLM2-1.7B-Instruct
 
-Each system runs alone in a fresh process, so its peak memory is its own, loading included. Those
-processes import this module, which therefore imports none of the systems.
+The systems run in heats of a few processes, so peak memory is a process's own, loading included.
 """
 
-import multiprocessing
-import os
-import pkgutil
+import functools
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any
-from unittest.mock import patch
+from typing import Annotated
 
 import rich
 import typer
 
+from benchmarks import heats
 from benchmarks.checkpoint import Checkpoint
+from benchmarks.heats import Entrant, isolated
 from benchmarks.report import Report
-from benchmarks.timing import Result, Workload
 
 PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
-def isolated(function: str, *args: Any) -> Any:
-    """Call this package's `module:function` in a process of its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_call, function, *args).result()
-
-
-def _call(function: str, *args: Any) -> Any:
-    return pkgutil.resolve_name(f"benchmarks.{function}")(*args)
+@functools.cache
+def _gguf(model: str, dtype: str) -> Path:
+    return isolated("gguf_export:export", Checkpoint.fetch(model).folder, dtype)
 
 
 def _llama_cpp(
-    workload: Workload,
-    dtype: str,
-    for_decode: bool = False,
-    length: int = 0,
-    draft: str | None = None,
-) -> Result:
-    file = isolated("gguf_export:export", workload.folder, dtype)
-    draft_file = draft and isolated("gguf_export:export", Checkpoint.fetch(draft).folder, "q8")
-    huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Read only as a process starts.
-    with patch.dict(os.environ, huge_pages if for_decode else {}):
-        return isolated("run_llama_cpp:run", workload, file, for_decode, length, draft_file)
+    model: str, dtype: str, for_decode: bool = False, length: int = 0, draft: str | None = None
+) -> Entrant:
+    args = _gguf(model, dtype), for_decode, length, draft and _gguf(draft, "q8")
+    huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if for_decode else {}
+    return Entrant(f"{dtype} {for_decode}", "run_llama_cpp:load", args, huge_pages)
 
 
-def _systems(draft: str | None) -> dict[str, Callable[[Workload], Result]]:
-    ours: dict[str, tuple[Any, ...]] = {"plain": (None,), "lookup": ("lookup",)}
-    ours |= {"draft": (draft,)} if draft else {}
-    ours |= {f"{name}-64": (name, 64) for name in ("lookup", "recycling")}
-    ours |= {"prompt-lookup": ("prompt-lookup", 11)}
-    theirs: dict[str, tuple[Any, ...]] = {
-        "f16": ("f16",),
-        "bf16": ("bf16",),
-        "bf16-decode": ("bf16", True),
+def _systems(model: str, draft: str | None) -> dict[str, Callable[[], Entrant]]:
+    """Those that are compared with each other stand together, so that they share a heat."""
+
+    def ours(*args: object) -> Callable[[], Entrant]:
+        return lambda: Entrant(repr(args), "run_jax_spec:load", args)
+
+    def theirs(*args: object) -> Callable[[], Entrant]:
+        return functools.partial(_llama_cpp, model, *args)
+
+    chains = (3, 5, 8, 12) if draft else ()
+    return {
+        "plain": ours(None),
+        "lookup": ours("lookup"),
+        **({"draft": ours(draft)} if draft else {}),
+        **{f"llama.cpp-draft-{n}": theirs("bf16", True, n, draft) for n in chains},
+        **{f"llama.cpp-ngram-{n}": theirs("bf16", True, n) for n in (3, 7)},
+        "llama.cpp-bf16-decode": theirs("bf16", True),
+        "llama.cpp-bf16": theirs("bf16"),
+        "llama.cpp-f16": theirs("f16"),
+        "transformers": lambda: Entrant("transformers", "run_transformers:load"),
+        "lookup-64": ours("lookup", 64),
+        "recycling-64": ours("recycling", 64),
+        "prompt-lookup": ours("prompt-lookup", 11),
     }
-    theirs |= {f"ngram-{length}": ("bf16", True, length) for length in (3, 7)}
-    theirs |= {
-        f"draft-{length}": ("bf16", True, length, draft) for length in (2, 3, 4, 5, 8) if draft
-    }
-    return (
-        {name: lambda work, x=x: isolated("run_jax_spec:run", work, *x) for name, x in ours.items()}
-        | {
-            f"llama.cpp-{name}": lambda work, x=x: _llama_cpp(work, *x)
-            for name, x in theirs.items()
-        }
-        | {"transformers": lambda work: isolated("run_transformers:run", work)}
-    )
 
 
 def race(
@@ -84,10 +71,11 @@ def race(
     max_tokens: Annotated[int, typer.Option(min=2, help="Tokens to generate, at most.")] = 96,
     draft: Annotated[str | None, typer.Option(help="A small model to draft with.")] = None,
     systems: Annotated[str, typer.Option(help="Names, with commas between. By default, all.")] = "",
+    together: Annotated[int, typer.Option(min=1, help="Copies of the model in memory.")] = 5,
     json: Annotated[Path | None, typer.Option(help="Also write every timing here.")] = None,
 ) -> None:
     """Race jax_spec against llama.cpp and transformers."""
-    known = _systems(draft)
+    known = _systems(model, draft)
     names = systems.split(",") if systems else list(known)
     if not set(names) <= set(known):
         raise typer.BadParameter(f"choose from {', '.join(known)}", param_hint="--systems")
@@ -96,11 +84,13 @@ def race(
         "prompts:workload", checkpoint.folder, prompts, per_category, skip, max_tokens
     )
     limits = isolated("run_jax_spec:limits") if "plain" in names else None
-    results = {}
-    for name in names:
-        typer.echo(f"Running {name}", err=True)  # No spinner: it would take time from the race.
-        results[name] = known[name](workload)
-        if limits and name == "plain":  # Neighbours move the limits, so probe on either side.
+    entrants, results = {name: known[name]() for name in names}, {}
+    processes = list(dict.fromkeys(entrant.process for entrant in entrants.values()))
+    for first in range(0, len(processes), together):
+        heat = {n: x for n, x in entrants.items() if x.process in processes[first:][:together]}
+        typer.echo(f"Running {', '.join(heat)}", err=True)  # A spinner would take time from them.
+        results |= heats.run(heat, workload)
+        if limits and "plain" in heat:  # Neighbours move the limits, so probe on either side.
             limits = limits.mean_with(isolated("run_jax_spec:limits"))
     report = Report(model, checkpoint, workload, results, limits)
     rich.print(report)

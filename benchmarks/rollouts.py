@@ -16,7 +16,8 @@ from rich.table import Table
 
 from benchmarks import machine
 from benchmarks.checkpoint import Checkpoint
-from benchmarks.race import PROMPTS, isolated
+from benchmarks.heats import isolated
+from benchmarks.race import PROMPTS
 
 SYSTEMS = {
     "lookup": ("jax_spec", "lookup"),

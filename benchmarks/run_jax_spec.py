@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from benchmarks.baselines import PromptLookup, TokenRecycling
 from benchmarks.machine import Limits
-from benchmarks.timing import Emit, Result, Workload, measure
+from benchmarks.timing import Emit, System, Workload
 from jax_spec import Engine, SamplingParams
 from jax_spec.kernels import probe
 
@@ -23,7 +23,7 @@ def fresh_engine(model: str | Path, **options: Any) -> Engine:
         return Engine.from_pretrained(model, prefix_caching=False, **options)
 
 
-def run(workload: Workload, draft: str | None, tree_size: int | None = None) -> Result:
+def load(workload: Workload, draft: str | None, tree_size: int | None = None) -> System:
     baselines = {"prompt-lookup": PromptLookup(), "recycling": TokenRecycling()}
     engine = fresh_engine(workload.folder, draft=baselines.get(draft, draft), tree_size=tree_size)
     params = SamplingParams(temperature=0, max_tokens=workload.max_tokens)
@@ -32,7 +32,7 @@ def run(workload: Workload, draft: str | None, tree_size: int | None = None) -> 
         for piece in engine.stream(prompt, params):
             emit(piece.token_ids, piece.steps)
 
-    return measure(generate, workload, f"jax_spec {version('jax_spec')}, jax {jax.__version__}")
+    return System(generate, f"jax_spec {version('jax_spec')}, jax {jax.__version__}")
 
 
 def limits() -> Limits:

@@ -5,14 +5,18 @@ No one setting is its best at everything. Flash attention over a mapped file pre
 after a long prompt. The race runs both, and takes the better for each metric.
 """
 
+import functools
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.llama_session import Session, version
-from benchmarks.timing import Emit, Result, Workload, measure
+from benchmarks.timing import Emit, System, Workload
 
 CONFIDENT = 0.3  # a draft model stops after a token that is less likely than this
+LONGEST_CHAIN = 12
+
+session = functools.cache(Session)  # chain lengths share the weights; each request starts afresh
 
 
 def ngram_chain(text: list[int], length: int) -> list[int]:
@@ -35,16 +39,16 @@ def model_chain(drafter: Session, text: list[int], length: int) -> list[int]:
     return chain
 
 
-def run(
+def load(
     workload: Workload,
     file: Path,
     for_decode: bool,
     length: int = 0,
     draft_file: Path | None = None,
-) -> Result:
+) -> System:
     options = {"flash": not for_decode, "mapped": not for_decode}
-    target = Session(file, workload.max_len + length, **options)
-    drafter = draft_file and Session(draft_file, workload.max_len + length, **options)
+    target = session(file, workload.max_len + LONGEST_CHAIN, **options)
+    drafter = draft_file and session(draft_file, workload.max_len + LONGEST_CHAIN, **options)
 
     def generate(prompt: list[int], emit: Emit) -> None:
         text, chain, valid, end = list(prompt), list[int](), 0, len(prompt) + workload.max_tokens
@@ -65,4 +69,4 @@ def run(
             if length:
                 chain = model_chain(drafter, text, length) if drafter else ngram_chain(text, length)
 
-    return measure(generate, workload, version())
+    return System(generate, version())

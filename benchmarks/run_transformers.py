@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.generation import BaseStreamer
 
 from benchmarks import machine
-from benchmarks.timing import Emit, Result, Workload, measure
+from benchmarks.timing import Emit, System, Workload
 
 
 class TokenStreamer(BaseStreamer):
@@ -23,7 +23,7 @@ class TokenStreamer(BaseStreamer):
         pass
 
 
-def run(workload: Workload) -> Result:
+def load(workload: Workload) -> System:
     torch.set_num_threads(machine.threads())
     transformers.logging.disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(workload.folder, dtype=torch.bfloat16)
@@ -41,4 +41,4 @@ def run(workload: Workload) -> Result:
         model.generate(ids, attention_mask=torch.ones_like(ids), streamer=TokenStreamer(emit))
 
     versions = f"transformers {transformers.__version__}, torch {torch.__version__}"
-    return measure(generate, workload, versions)
+    return System(generate, versions)

@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
-from benchmarks import machine
-
 # A system generates for one prompt, and calls `emit(new token ids, passes so far)` as it goes.
 Emit = Callable[[Iterable[int], int], None]
 Generate = Callable[[list[int], Emit], None]
+
+
+@dataclass(frozen=True)
+class System:
+    generate: Generate
+    version: str
 
 
 @dataclass(frozen=True)
@@ -59,13 +63,7 @@ class Result:
         return sum(len(r.token_ids) for r in self.requests) / sum(r.steps for r in self.requests)
 
 
-def measure(generate: Generate, workload: Workload, version: str) -> Result:
-    _time_request(generate, workload.warm_up)
-    requests = [_time_request(generate, prompt) for prompt in workload.prompts]
-    return Result(version, machine.peak_memory(), requests)
-
-
-def _time_request(generate: Generate, prompt: list[int]) -> Request:
+def time_request(generate: Generate, prompt: list[int]) -> Request:
     arrivals = []
     start = perf_counter()
     generate(prompt, lambda ids, steps: arrivals.append((perf_counter(), list(ids), steps)))
