@@ -7,7 +7,7 @@ other could not be compared. The processes import this module, which imports non
 import multiprocessing
 import os
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -55,8 +55,10 @@ def _result(name: str, requests: list[Request]) -> Result:
     return Result(_loaded[name].version, machine.peak_memory(), requests)
 
 
-def run(entrants: Mapping[str, Entrant], workload: Workload) -> dict[str, Result]:
-    """One heat. Only one process works at any time."""
+def run(
+    entrants: Mapping[str, Entrant], workload: Workload, before_round: Callable[[], None]
+) -> dict[str, Result]:
+    """One heat, of a round for each prompt. Only one process works at any time."""
     with ExitStack() as stack:
         homes = {one.process for one in entrants.values()}
         processes = {home: stack.enter_context(_new_process()) for home in homes}
@@ -69,6 +71,7 @@ def run(entrants: Mapping[str, Entrant], workload: Workload) -> dict[str, Result
                 ask(name, _load, entrant, workload)
         requests: dict[str, list[Request]] = {name: [] for name in entrants}
         for prompt in workload.prompts:
+            before_round()
             for name in entrants:
                 requests[name].append(ask(name, _time, prompt))
         return {name: ask(name, _result, requests[name]) for name in entrants}

@@ -3,8 +3,10 @@
 import os
 import platform
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 
 @dataclass(frozen=True)
@@ -12,8 +14,9 @@ class Limits:
     bandwidth: float  # Bytes/s from memory, on all threads.
     flops: float  # FLOP/s in bf16, on all threads.
 
-    def mean_with(self, other: "Limits") -> "Limits":
-        return Limits((self.bandwidth + other.bandwidth) / 2, (self.flops + other.flops) / 2)
+    @classmethod
+    def mean(cls, probes: Sequence["Limits"]) -> "Limits":
+        return cls(fmean(x.bandwidth for x in probes), fmean(x.flops for x in probes))
 
 
 def cpu_name() -> str:

@@ -16,6 +16,7 @@ import typer
 from benchmarks import heats
 from benchmarks.checkpoint import Checkpoint
 from benchmarks.heats import Entrant, isolated
+from benchmarks.machine import Limits
 from benchmarks.report import Report
 
 PROMPTS = Path(__file__).with_name("prompts.jsonl")
@@ -83,16 +84,17 @@ def race(
     workload = isolated(
         "prompts:workload", checkpoint.folder, prompts, per_category, skip, max_tokens
     )
-    limits = isolated("run_jax_spec:limits") if "plain" in names else None
-    entrants, results = {name: known[name]() for name in names}, {}
+    entrants, results, probes = {name: known[name]() for name in names}, {}, []
+
+    def probe() -> None:  # The limits move too, so they take their turn beside plain decoding.
+        probes.append(isolated("run_jax_spec:limits"))
+
     processes = list(dict.fromkeys(entrant.process for entrant in entrants.values()))
     for first in range(0, len(processes), together):
         heat = {n: x for n, x in entrants.items() if x.process in processes[first:][:together]}
         typer.echo(f"Running {', '.join(heat)}", err=True)  # A spinner would take time from them.
-        results |= heats.run(heat, workload)
-        if limits and "plain" in heat:  # Neighbours move the limits, so probe on either side.
-            limits = limits.mean_with(isolated("run_jax_spec:limits"))
-    report = Report(model, checkpoint, workload, results, limits)
+        results |= heats.run(heat, workload, probe if "plain" in heat else lambda: None)
+    report = Report(model, checkpoint, workload, results, Limits.mean(probes) if probes else None)
     rich.print(report)
     if json:
         json.write_text(report.to_json() + "\n")
