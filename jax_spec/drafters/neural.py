@@ -213,7 +213,7 @@ class Neural(Growing):
                 jnp.where(place, picked, tokens),
             )
 
-        if not context.sizes.sampled:
+        if not context.sizes.sampled and self.choices is None:  # those go by rank
             log_probs, tokens = lax.cond(
                 (slots >= 0).any(), with_own_pick, lambda: (log_probs, tokens)
             )

@@ -86,7 +86,7 @@ def _pass_cost(config: Config, streamed: int, seconds: np.ndarray, most_rows: in
     slope = (seconds[-1] - seconds[-3]) / (timed[-1] - timed[-3])
     by_rows = np.interp(rows, timed, seconds) + slope * np.maximum(rows - timed[-1], 0)
     if kernels.on_cpu_path():
-        least = UNHIDDEN * slope * rows
+        least = UNHIDDEN * min(slope, *seconds / timed) * rows
         by_rows = least + _rising(by_rows - least)
     numbers = 2 * config.layers * config.head_size
     key_bytes = numbers * config.kv_heads * jnp.dtype(config.dtype).itemsize
