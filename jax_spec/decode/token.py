@@ -115,9 +115,12 @@ def position_keys(
     return noise.fold(take(state.settings.key, slots), take(state.lengths, slots) + ahead)
 
 
-def choose(state: State, distribution: Distribution, slots: Slots) -> Tokens:
+def choose(
+    state: State, distribution: Distribution, slots: Slots, ahead: Int32[Array, ""] | int = 0
+) -> Tokens:
     """Draw by Gumbel-max. A negative result is a failure, which `advance` records."""
-    return draw(distribution.scores, slots >= 0, distribution.greedy, position_keys(state, slots))
+    keys = position_keys(state, slots, ahead)
+    return draw(distribution.scores, slots >= 0, distribution.greedy, keys)
 
 
 def _sources(

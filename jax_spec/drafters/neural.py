@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jax_spec.decode.params import GREEDY_BELOW
-from jax_spec.decode.token import position_keys, temper
+from jax_spec.decode.token import choose, position_keys, temper
 from jax_spec.drafters.evidence import anticipate, merge
 from jax_spec.drafters.growing import Growing
 from jax_spec.drafters.interface import Context, Sizes, Verdict
@@ -19,7 +19,6 @@ from jax_spec.drafters.lookup import Lookup
 from jax_spec.kernels import noise
 from jax_spec.kernels.cache import find_cells
 from jax_spec.kernels.native import on_cpu_path, when
-from jax_spec.kernels.sampling import draw
 from jax_spec.kernels.select import Logits, read_rows, top_log_probs
 from jax_spec.pytree import only, pick, put, pytree, static, take
 from jax_spec.tree import Candidates, Choices, Frontier, Source
@@ -203,8 +202,7 @@ class Neural(Growing):
             """When hot, the noise often lifts a token from far down. It takes the last place."""
             text = context.decode
             own = temper(text, self._by_token(context, logits, rows), slots)
-            keys = position_keys(text, slots, frontier.level)
-            picked = draw(own.scores, slots >= 0, own.greedy, keys)[:, None]
+            picked = choose(text, own, slots, ahead=frontier.level)[:, None]
             behind = pick(own.scores, picked) * take(text.settings.temperature, slots)[:, None]
             new = (picked >= 0) & (tokens != picked).all(1, keepdims=True)
             place = new & (jnp.arange(self.children) == self.children - 1)
