@@ -44,7 +44,7 @@ def _systems(model: str, draft: str | None) -> dict[str, Callable[[], Entrant]]:
     def theirs(*args: object) -> Callable[[], Entrant]:
         return functools.partial(_llama_cpp, model, *args)
 
-    chains = (3, 5, 8, 12) if draft else ()
+    chains = (2, 3, 4, 5, 8, 12) if draft else ()
     return {
         "plain": ours(None),
         "lookup": ours("lookup"),

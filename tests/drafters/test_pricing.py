@@ -120,13 +120,14 @@ def test_a_crowd_that_loses_time_does_not_stop_a_lone_request_from_drafting():
     assert Market.of(priced(), text, jnp.arange(1), gains).prices(4, 64).active
 
 
-def test_costs_are_measured_once_and_a_damaged_table_again(folder, tmp_path, monkeypatch):
+def test_costs_are_measured_once_and_a_damaged_table_again(folder, plain, tmp_path, monkeypatch):
     def by_rows():
         return small_engine(folder, tree_size=None)._core.runner.weights.costs.target.by_rows
 
     monkeypatch.setattr(saved, "folder", tmp_path.joinpath)
     measured, [file] = by_rows(), tmp_path.glob("costs/*")
-    assert measured[costs.CPU_ROWS[-1]] == pytest.approx(json.loads(file.read_text())[-1])
+    timed = np.float32(json.loads(file.read_text()))
+    np.testing.assert_allclose(measured, costs._pass_cost(plain.config, 1, timed, 48).by_rows)
     assert (np.diff(measured) >= 0).all()
 
     file.write_text(json.dumps([2 * rows for rows in costs.CPU_ROWS]))

@@ -235,9 +235,9 @@ def test_kept_programs_serve_the_next_engine_and_damaged_ones_are_made_again(
     with monkeypatch.context() as patch:
         patch.setattr(keeping, "jitted", None)
         assert answers() == expected
-        with pytest.raises(AttributeError):  # other shapes need other programs
+        with pytest.raises(AttributeError, match="__wrapped__"):  # other shapes, other programs
             answers(max_len=99)
-        with pytest.raises(AttributeError), kernels.definitions():  # and so do other kernels
+        with pytest.raises(AttributeError, match="__wrapped__"), kernels.definitions():
             answers()
     for path in tmp_path.glob("programs/*"):
         path.write_bytes(path.read_bytes()[:-50])
